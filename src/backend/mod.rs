@@ -1,0 +1,4 @@
+//! Back ends.
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Engine {}

@@ -1,0 +1,209 @@
+//! The guard's options.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use wildmatch::WildMatch;
+
+use crate::backend::Engine;
+use crate::error::{Error, Result};
+use crate::report::Event;
+use crate::text::printable;
+
+/// Declares an option whose values are words, with its parser and its printer.
+macro_rules! choice {
+    ($(#[$doc:meta])* $name:ident = $option:literal {
+        $($(#[$variant_doc:meta])* $variant:ident = $word:literal,)+
+    }) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum $name {
+            $($(#[$variant_doc])* $variant,)+
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self { $(Self::$variant => $word,)+ })
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = Error;
+
+            fn from_str(text: &str) -> Result<Self> {
+                match text {
+                    $($word => Ok(Self::$variant),)+
+                    _ => Err(Error::Invalid(format!(
+                        "unknown {} `{}`; use {}", $option, printable(text), [$($word),+].join(" or ")
+                    ))),
+                }
+            }
+        }
+    };
+}
+
+choice! {
+    /// What a scan looks for, and how it repairs.
+    Policy = "policy" {
+        /// Sees any change to any tensor, and repairs it bit for bit from check data.
+        #[default]
+        Exact = "exact",
+        /// Sees outliers, NaN and Inf in float tensors, and repairs their exponents approximately.
+        ZScore = "zscore",
+    }
+}
+
+choice! {
+    /// When median and MAD are computed.
+    Statistics = "statistics" {
+        /// Once, when sealing. The bounds take in every sealed value.
+        #[default]
+        Sealed = "sealed",
+        /// On every scan, for policy `zscore`. Legitimate outliers are then rewritten too.
+        Live = "live",
+    }
+}
+
+choice! {
+    /// What policy `exact` does with damage that it cannot repair.
+    OnFailure = "on_failure" {
+        /// Leave it as found, and fail every forward until the weights are reloaded.
+        #[default]
+        Error = "error",
+        /// Repair the exponents of its outliers and go on, saying so in every report.
+        Approximate = "approximate",
+    }
+}
+
+choice! {
+    /// What an adapter does with an update that the tensor library recorded but nobody declared.
+    OnUpdate = "on_update" {
+        /// Write nothing, and fail with [`WeightsChanged`](crate::WeightsChanged).
+        #[default]
+        Error = "error",
+        /// Accept the new weights.
+        Reseal = "reseal",
+        /// Treat the update as a fault.
+        Repair = "repair",
+    }
+}
+
+type EventHandler = Arc<dyn Fn(&Event) + Send + Sync>;
+
+/// The guard's options: `Config::default().policy(Policy::ZScore).threshold(500.0)`.
+#[derive(Clone)]
+#[must_use]
+pub struct Config {
+    pub(crate) policy: Policy,
+    pub(crate) threshold: f64,
+    pub(crate) statistics: Statistics,
+    pub(crate) on_failure: OnFailure,
+    pub(crate) on_update: OnUpdate,
+    pub(crate) on_event: Option<EventHandler>,
+    include: Vec<WildMatch>,
+    exclude: Vec<WildMatch>,
+    /// Tests pin the back end and the keys, to compare back ends bit for bit.
+    pub(crate) engine: Option<Engine>,
+    pub(crate) seed: Option<u64>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            policy: Policy::default(),
+            threshold: 1000.0,
+            statistics: Statistics::default(),
+            on_failure: OnFailure::default(),
+            on_update: OnUpdate::default(),
+            on_event: None,
+            include: Vec::new(),
+            exclude: Vec::new(),
+            engine: None,
+            seed: None,
+        }
+    }
+}
+
+impl Config {
+    /// Sets the policy. The default is `exact`.
+    pub fn policy(self, policy: Policy) -> Self {
+        Self { policy, ..self }
+    }
+
+    /// Sets the z-score, |w − median| / MAD, over which a value is an outlier. The default is 1000.
+    pub fn threshold(self, threshold: f64) -> Self {
+        Self { threshold, ..self }
+    }
+
+    /// Sets when median and MAD are computed. The default is `sealed`.
+    pub fn statistics(self, statistics: Statistics) -> Self {
+        Self { statistics, ..self }
+    }
+
+    /// Sets what happens to damage beyond repair. The default is `error`.
+    pub fn on_failure(self, on_failure: OnFailure) -> Self {
+        Self { on_failure, ..self }
+    }
+
+    /// Sets what happens to undeclared updates. The default is `error`.
+    pub fn on_update(self, on_update: OnUpdate) -> Self {
+        Self { on_update, ..self }
+    }
+
+    /// Calls `handler` for each event, on the thread that scanned, with no lock of the guard held.
+    pub fn on_event(self, handler: impl Fn(&Event) + Send + Sync + 'static) -> Self {
+        Self { on_event: Some(Arc::new(handler)), ..self }
+    }
+
+    /// Guards only tensors whose whole name matches this pattern or another included one.
+    /// `*` stands for any text and `?` for one character.
+    pub fn include(mut self, pattern: &str) -> Self {
+        self.include.push(WildMatch::new(pattern));
+        self
+    }
+
+    /// Leaves out tensors whose whole name matches this pattern, included or not.
+    pub fn exclude(mut self, pattern: &str) -> Self {
+        self.exclude.push(WildMatch::new(pattern));
+        self
+    }
+
+    /// Why the patterns leave this tensor out, if they do.
+    pub(crate) fn leaves_out(&self, name: &str) -> Option<String> {
+        if let Some(pattern) = self.exclude.iter().find(|pattern| pattern.matches(name)) {
+            return Some(format!("excluded by `{pattern}`"));
+        }
+        let included = self.include.is_empty() || self.include.iter().any(|p| p.matches(name));
+        (!included).then(|| "matches no `include` pattern".to_owned())
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        if !(self.threshold.is_finite() && self.threshold > 0.0) {
+            let threshold = self.threshold;
+            return Err(Error::Invalid(format!(
+                "threshold must be a positive, finite number, not {threshold}"
+            )));
+        }
+        if self.statistics == Statistics::Live && self.policy != Policy::ZScore {
+            return Err(Error::Invalid(
+                "statistics `live` needs policy `zscore`: `exact` compares digests, not bounds"
+                    .into(),
+            ));
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Config")
+            .field("policy", &self.policy)
+            .field("threshold", &self.threshold)
+            .field("statistics", &self.statistics)
+            .field("on_failure", &self.on_failure)
+            .field("on_update", &self.on_update)
+            .finish_non_exhaustive()
+    }
+}

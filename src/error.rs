@@ -1,0 +1,110 @@
+//! The crate's errors. Each is one line that says what is wrong, where, and what to do next.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use crate::report::Damage;
+use crate::text::printable;
+
+/// The result of a fallible Bitmend call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Anything that can go wrong.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The weights are damaged, and no answer computed from them can be trusted.
+    #[error(transparent)]
+    Integrity(#[from] IntegrityError),
+    /// A tensor was updated without telling the guard.
+    #[error(transparent)]
+    WeightsChanged(#[from] WeightsChanged),
+    /// An option, a region, a fault or a call is not valid.
+    #[error("{0}")]
+    Invalid(String),
+    /// A device is absent, or its driver failed.
+    #[error("{0}")]
+    Device(String),
+    /// A file cannot be read, written or understood.
+    #[error("{}: {reason}", printable(&path.to_string_lossy()))]
+    File {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
+    /// The model itself failed.
+    #[error("{0}")]
+    Model(String),
+}
+
+impl Error {
+    pub(crate) fn file(path: impl AsRef<Path>, reason: impl fmt::Display) -> Self {
+        Self::File { path: path.as_ref().to_owned(), reason: printable(&reason.to_string()) }
+    }
+}
+
+/// Damage that was not repaired before the weights were needed.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub struct IntegrityError {
+    /// Where the damage is.
+    pub damaged: Vec<Damage>,
+    /// True if the weights are whole again and only this forward's answer must be thrown away.
+    pub retryable: bool,
+    cause: Cause,
+}
+
+/// Why damage became an error.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Cause {
+    BeyondRepair,
+    ReadOnly,
+    /// All three copies of a descriptor or of the seed are gone, so no weight can be checked.
+    TablesLost,
+}
+
+impl IntegrityError {
+    pub(crate) fn new(cause: Cause, damaged: Vec<Damage>) -> Self {
+        Self { damaged, retryable: false, cause }
+    }
+}
+
+impl fmt::Display for IntegrityError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN: usize = 8;
+        f.write_str(match self.cause {
+            Cause::BeyondRepair => "damage beyond repair in ",
+            Cause::ReadOnly => "damage in read-only memory, which cannot be repaired, in ",
+            Cause::TablesLost => "the guard's own tables are destroyed, so it cannot vouch for ",
+        })?;
+        for (i, damage) in self.damaged.iter().take(SHOWN).enumerate() {
+            write!(f, "{}{damage}", if i == 0 { "" } else { ", " })?;
+        }
+        if self.damaged.len() > SHOWN {
+            write!(f, " and {} more", self.damaged.len() - SHOWN)?;
+        }
+        f.write_str("; reload the weights. A change made on purpose belongs inside updating()")
+    }
+}
+
+/// An update that the tensor library recorded, but that nobody declared to the guard.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "{} {change} since it was sealed; keep the change with reseal(), or make it inside \
+     updating(). To test the guard, use inject or on_update=\"repair\"",
+    printable(tensor)
+)]
+#[non_exhaustive]
+pub struct WeightsChanged {
+    /// The first tensor found changed.
+    pub tensor: String,
+    change: String,
+}
+
+impl WeightsChanged {
+    /// For adapters: `change` completes a sentence about `tensor`, such as "has moved".
+    pub fn new(tensor: impl Into<String>, change: impl Into<String>) -> Self {
+        Self { tensor: tensor.into(), change: change.into() }
+    }
+}

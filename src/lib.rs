@@ -1,0 +1,20 @@
+//! Bitmend keeps a deployed model's weights intact.
+
+mod backend;
+mod code;
+mod config;
+mod device;
+mod dtype;
+mod error;
+mod parallel;
+mod region;
+mod report;
+mod stats;
+mod text;
+
+pub use config::{Config, OnFailure, OnUpdate, Policy, Statistics};
+pub use device::{Device, Stream};
+pub use dtype::DType;
+pub use error::{Error, IntegrityError, Result, WeightsChanged};
+pub use region::Region;
+pub use report::{Coverage, Damage, Event, Report, Stats, TensorCoverage, Tier};

@@ -1,0 +1,66 @@
+//! Robust statistics: median and MAD, the bounds made from them, and the exponent repair.
+
+mod bounds;
+mod float;
+mod select;
+
+pub(crate) use bounds::Bounds;
+pub(crate) use float::Float;
+pub(crate) use select::summarise;
+
+/// A value past the threshold is a suspect if it is this many times the largest one inside it.
+const SUSPECT_RATIO: f64 = 256.0;
+
+/// What sealing learns about a float tensor. Values are bit patterns of its type, and are zero if
+/// it holds no finite value.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Summary {
+    pub finite: u64,
+    pub nan: u64,
+    pub positive_inf: u64,
+    pub negative_inf: u64,
+    pub min: u64,
+    pub max: u64,
+    /// The lower median of the finite values; −0 sorts before +0.
+    pub median: u64,
+    /// The lower median of |value − median|, each rounded to the tensor's type.
+    pub mad: u64,
+}
+
+impl Summary {
+    /// The robust z-score of `bits`. It is infinite for NaN and Inf, and off the median if MAD is 0.
+    pub fn z(&self, float: Float, bits: u64) -> f64 {
+        let distance = (float.value(bits) - float.value(self.median)).abs();
+        if !float.is_finite(bits) {
+            f64::INFINITY
+        } else if distance == 0.0 {
+            0.0
+        } else {
+            distance / float.value(self.mad)
+        }
+    }
+
+    /// True if `bits` looks flipped with no reference to compare it with. `largest_inside` is the
+    /// largest magnitude that is within the threshold.
+    pub fn is_suspect(&self, float: Float, bits: u64, largest_inside: u64) -> bool {
+        if float.is_nan(bits) {
+            true
+        } else if !float.is_finite(bits) {
+            // Masks hold infinities by the row; a flip makes one.
+            self.positive_inf + self.negative_inf == 1
+        } else {
+            // Beside nothing but zeros, as in a mask, no magnitude is out of scale.
+            largest_inside != 0
+                && float.value(bits).abs() >= SUSPECT_RATIO * float.value(largest_inside)
+        }
+    }
+}
+
+/// The largest magnitude, as bits, among the values of `runs` that `bounds` admits as finite.
+pub(crate) fn largest_inside(runs: &[&[u8]], bounds: &Bounds) -> u64 {
+    let float = bounds.float;
+    runs.iter()
+        .flat_map(|run| float.dtype().elements(run))
+        .filter(|&bits| bounds.contains(bits))
+        .fold(0, |largest, bits| largest.max(float.magnitude(bits)))
+}

@@ -1,0 +1,25 @@
+//! Makes users' text safe to show.
+
+/// Escapes control characters and direction overrides, so that a name from a file or a command
+/// line can neither break a message into lines nor drive the terminal.
+pub(crate) fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            shown.extend(c.escape_default());
+        } else {
+            shown.push(c);
+        }
+    }
+    shown
+}
+
+#[cfg(test)]
+mod tests {
+    use super::printable;
+
+    #[test]
+    fn escapes_only_what_a_terminal_would_obey() {
+        assert_eq!(printable("a\x1b[2J\n\u{202e}é's"), r"a\u{1b}[2J\n\u{202e}é's");
+    }
+}
