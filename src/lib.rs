@@ -1,6 +1,9 @@
 //! Bitmend keeps a deployed model's weights intact.
 
 mod backend;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
 mod code;
 mod config;
 mod device;
