@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::Range;
 
 use serde::Serialize;
 
 use crate::dtype::DType;
+use crate::region::Region;
 use crate::text::printable;
 
 /// What one scan found and did.
@@ -39,6 +41,16 @@ impl Report {
         events: Vec::new(),
         damaged: Vec::new(),
     };
+
+    /// Adds what another device found.
+    pub(crate) fn absorb(&mut self, other: Self) {
+        self.clean &= other.clean;
+        self.repaired += other.repaired;
+        self.approximate += other.approximate;
+        self.check_data += other.check_data;
+        self.events.extend(other.events);
+        self.damaged.extend(other.damaged);
+    }
 }
 
 /// One wrong element.
@@ -92,6 +104,16 @@ pub struct Damage {
     pub offset: usize,
     /// Length in bytes.
     pub len: usize,
+}
+
+impl Damage {
+    pub(crate) fn new(region: &Region, bytes: Range<usize>) -> Self {
+        Self { tensor: region.name.clone(), offset: bytes.start, len: bytes.len() }
+    }
+
+    pub(crate) fn whole(region: &Region) -> Self {
+        Self::new(region, 0..region.extent().len())
+    }
 }
 
 impl fmt::Display for Damage {

@@ -88,6 +88,11 @@ impl Bounds {
         self.contains(bits) | (special & self.allowed != 0)
     }
 
+    /// True if no element of `bytes` is an outlier.
+    pub fn admits_all(&self, bytes: &[u8]) -> bool {
+        self.float.dtype().elements(bytes).all(|bits| self.admits(bits))
+    }
+
     /// The likeliest original of an outlier: of the single exponent flips that are admitted, the
     /// one whose exponent is nearest the typical one (ties: the higher bit), or else the median.
     pub fn repair(&self, outlier: u64) -> u64 {

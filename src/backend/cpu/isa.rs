@@ -1,0 +1,117 @@
+//! Chooses an instruction set at run time, and builds the vector loops once for each.
+
+use std::fmt;
+
+use super::vector;
+use crate::code::Keys;
+use crate::error::{Error, Result};
+use crate::stats::Bounds;
+
+/// An instruction set that the scan is built for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the names say it all")]
+pub enum Isa {
+    Avx512,
+    Avx2,
+    Neon,
+    Portable,
+}
+
+impl Isa {
+    /// All of them, the preferred ones first.
+    pub const ALL: [Self; 4] = [Self::Avx512, Self::Avx2, Self::Neon, Self::Portable];
+
+    /// True if this CPU has it.
+    pub fn is_available(self) -> bool {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => {
+                is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw")
+            }
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => is_x86_feature_detected!("avx2"),
+            #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
+            Self::Neon => std::arch::is_aarch64_feature_detected!("neon"),
+            other => other == Self::Portable,
+        }
+    }
+
+    /// The one that scans use on this CPU.
+    pub fn best() -> Self {
+        Self::ALL.into_iter().find(|isa| isa.is_available()).unwrap_or(Self::Portable)
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Avx512 => "AVX-512",
+            Self::Avx2 => "AVX2",
+            Self::Neon => "NEON",
+            Self::Portable => "portable",
+        })
+    }
+}
+
+/// The vector loops of an instruction set that this CPU is known to have.
+#[derive(Clone, Copy)]
+pub(crate) struct Vectors {
+    weigh: unsafe fn(&Keys, &[u8]) -> u64,
+    contains: unsafe fn(&Bounds, &[u8]) -> bool,
+    read: unsafe fn(&[u8]) -> u64,
+}
+
+/// Inlines the loops into functions that may use the named features.
+macro_rules! vectors {
+    ($sums:ty $(, $features:literal)?) => {{
+        $(#[target_feature(enable = $features)])?
+        unsafe fn weigh(keys: &Keys, tile: &[u8]) -> u64 {
+            // SAFETY: the caller has checked for the features that these sums need.
+            unsafe { vector::weigh::<$sums>(keys, tile) }
+        }
+        $(#[target_feature(enable = $features)])?
+        unsafe fn contains(bounds: &Bounds, tile: &[u8]) -> bool {
+            vector::contains(bounds, tile)
+        }
+        $(#[target_feature(enable = $features)])?
+        unsafe fn read(tile: &[u8]) -> u64 {
+            vector::read(tile)
+        }
+        Vectors { weigh, contains, read }
+    }};
+}
+
+impl Vectors {
+    pub fn new(isa: Isa) -> Result<Self> {
+        if !isa.is_available() {
+            return Err(Error::Device(format!("this CPU has no {isa}")));
+        }
+        Ok(match isa {
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512 => vectors!(std::arch::x86_64::__m512i, "avx512f,avx512bw"),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2 => vectors!(std::arch::x86_64::__m256i, "avx2"),
+            #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
+            Isa::Neon => vectors!([std::arch::aarch64::uint64x2_t; 2], "neon"),
+            _ => vectors!(u64),
+        })
+    }
+
+    /// Σ kᵢ·wᵢ over a tile.
+    pub fn weigh(&self, keys: &Keys, tile: &[u8]) -> u64 {
+        // SAFETY: `new` has checked for the instruction set.
+        unsafe { (self.weigh)(keys, tile) }
+    }
+
+    /// True if every element of a tile is finite and inside `bounds`.
+    pub fn contains(&self, bounds: &Bounds, tile: &[u8]) -> bool {
+        // SAFETY: `new` has checked for the instruction set.
+        unsafe { (self.contains)(bounds, tile) }
+    }
+
+    /// The XOR of a tile's 64-bit words.
+    pub fn read(&self, tile: &[u8]) -> u64 {
+        // SAFETY: `new` has checked for the instruction set.
+        unsafe { (self.read)(tile) }
+    }
+}

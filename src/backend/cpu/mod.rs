@@ -1,0 +1,58 @@
+//! The tuned CPU back end: vector code chosen at run time, on all the threads at hand.
+
+mod crew;
+mod isa;
+mod team;
+mod vector;
+
+pub use isa::Isa;
+pub(crate) use isa::Vectors;
+pub(crate) use team::Team;
+
+use super::host::Kernels;
+use crate::code::{self, Check, Keys};
+use crate::error::Result;
+use crate::parallel;
+use crate::stats::{self, Bounds, Float, Summary};
+
+pub(super) struct Cpu {
+    vectors: Vectors,
+    team: Team,
+}
+
+impl Cpu {
+    pub fn new(isa: Isa) -> Result<Self> {
+        Ok(Self { vectors: Vectors::new(isa)?, team: Team::find() })
+    }
+}
+
+impl Kernels for Cpu {
+    fn weigh(&self, keys: &Keys, tile: &[u8]) -> u64 {
+        self.vectors.weigh(keys, tile)
+    }
+
+    fn admits(&self, bounds: &Bounds, tile: &[u8]) -> bool {
+        // The vector test knows only the finite bounds; masks that may hold Inf get a second look.
+        self.vectors.contains(bounds, tile) || bounds.allowed != 0 && bounds.admits_all(tile)
+    }
+
+    fn read(&self, tile: &[u8]) -> u64 {
+        self.vectors.read(tile)
+    }
+
+    fn encode(&self, tile: &[u8], digest: u64) -> Check {
+        code::encode(tile, digest)
+    }
+
+    fn summarise(&self, float: Float, runs: &[&[u8]]) -> Summary {
+        stats::summarise(float, runs)
+    }
+
+    fn share(&self, count: usize, job: &(dyn Fn(usize) + Sync)) {
+        self.team.share(count, job);
+    }
+
+    fn map<T: Send>(&self, count: usize, job: impl Fn(usize) -> T + Sync) -> Vec<T> {
+        parallel::map(count, job)
+    }
+}

@@ -1,0 +1,112 @@
+//! The threads that share a scan.
+//!
+//! After a forward, torch's OpenMP workers spin for a while on every core, and a second pool would
+//! only fight them. So in a process that has loaded torch the scan borrows that team.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::fmt;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::crew::Crew;
+use crate::parallel::forked;
+
+pub(super) type Work<'a> = &'a (dyn Fn() + Sync);
+
+#[derive(Clone, Copy)]
+pub(crate) enum Team {
+    OpenMp(OpenMp),
+    Rayon(&'static Crew),
+    Alone,
+}
+
+impl Team {
+    pub fn find() -> Self {
+        if forked() {
+            return Self::Alone;
+        }
+        OpenMp::of_torch()
+            .map(Self::OpenMp)
+            .or_else(|| Crew::get().map(Self::Rayon))
+            .unwrap_or(Self::Alone)
+    }
+
+    /// Calls `job(0)` to `job(count - 1)`, on this thread and on any other that is free to help.
+    pub fn share(&self, count: usize, job: &(dyn Fn(usize) + Sync)) {
+        // Waking threads costs about as much as this many jobs.
+        const WORTH_WAKING: usize = 4;
+        let next = AtomicUsize::new(0);
+        let work = || {
+            std::iter::repeat_with(|| next.fetch_add(1, Relaxed))
+                .take_while(|&i| i < count)
+                .for_each(job);
+        };
+        match self {
+            _ if count < WORTH_WAKING || forked() => work(),
+            Self::OpenMp(team) => team.run(&work),
+            Self::Rayon(crew) => crew.run(&work),
+            Self::Alone => work(),
+        }
+    }
+}
+
+impl fmt::Display for Team {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::OpenMp(team) => {
+                // SAFETY: the function takes nothing and only reads a setting.
+                let threads = unsafe { (team.max_threads)() };
+                write!(f, "{threads} (torch's OpenMP team)")
+            }
+            Self::Rayon(crew) => write!(f, "{} (rayon)", crew.threads()),
+            Self::Alone => f.write_str("1"),
+        }
+    }
+}
+
+type Parallel = unsafe extern "C" fn(extern "C" fn(*mut c_void), *mut c_void, c_uint, c_uint);
+type MaxThreads = unsafe extern "C" fn() -> c_int;
+
+/// Entry points of the OpenMP runtime that torch uses. GNU's, LLVM's and Intel's all have them.
+#[derive(Clone, Copy)]
+pub(crate) struct OpenMp {
+    parallel: Parallel,
+    max_threads: MaxThreads,
+}
+
+impl OpenMp {
+    #[cfg(unix)]
+    fn of_torch() -> Option<Self> {
+        let name =
+            if cfg!(target_os = "macos") { c"libtorch_cpu.dylib" } else { c"libtorch_cpu.so" };
+        // SAFETY: RTLD_NOLOAD loads nothing, and the handle is never closed, so the symbols stay.
+        // Looking them up through it finds torch's runtime even if the process has several, and
+        // their signatures are fixed by the GNU OpenMP ABI.
+        unsafe {
+            let torch = libc::dlopen(name.as_ptr(), libc::RTLD_NOLOAD | libc::RTLD_LAZY);
+            if torch.is_null() {
+                return None;
+            }
+            let parallel = libc::dlsym(torch, c"GOMP_parallel".as_ptr());
+            let max_threads = libc::dlsym(torch, c"omp_get_max_threads".as_ptr());
+            Some(Self {
+                parallel: std::mem::transmute::<*mut c_void, Option<Parallel>>(parallel)?,
+                max_threads: std::mem::transmute::<*mut c_void, Option<MaxThreads>>(max_threads)?,
+            })
+        }
+    }
+
+    #[cfg(not(unix))]
+    fn of_torch() -> Option<Self> {
+        None
+    }
+
+    /// Calls `work` once on each thread of the team, this one included.
+    fn run(&self, mut work: Work) {
+        extern "C" fn enter(work: *mut c_void) {
+            // SAFETY: `run` passes a pointer to its `work`, and returns only after every thread has.
+            unsafe { (*work.cast::<Work>())() }
+        }
+        // SAFETY: `enter` matches the data passed; 0 threads means the team's own size.
+        unsafe { (self.parallel)(enter, (&raw mut work).cast(), 0, 0) }
+    }
+}

@@ -1,0 +1,191 @@
+//! The back end for host memory, written once over the [`Kernels`] that do its arithmetic.
+//!
+//! Weights can change under a scan; that is the point. So the pass over them only marks tiles as
+//! dirty, and each decision to write is taken on a private copy of one tile.
+
+mod parity;
+mod repair;
+mod store;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+
+use bitvec::boxed::BitBox;
+use bitvec::vec::BitVec;
+
+use self::store::{Store, Tile};
+use super::{Backend, Findings, Layout, Lost};
+use crate::code::{Check, Keys};
+use crate::config::Policy;
+use crate::error::Result;
+use crate::stats::{self, Bounds, Float, Summary};
+
+/// Threads take this many tiles at a time: enough to hide finding the first, few enough to finish
+/// together.
+const TILES_PER_JOB: usize = 16;
+
+/// The arithmetic of the host back end, and the threads that it runs on.
+pub(super) trait Kernels: Send + Sync + 'static {
+    /// Σ kᵢ·wᵢ over a tile.
+    fn weigh(&self, keys: &Keys, tile: &[u8]) -> u64;
+    /// True if `bounds` admits every element of a tile.
+    fn admits(&self, bounds: &Bounds, tile: &[u8]) -> bool;
+    /// The XOR of a tile's 64-bit words, the last one padded with zeros.
+    fn read(&self, tile: &[u8]) -> u64;
+    fn encode(&self, tile: &[u8], digest: u64) -> Check;
+    fn summarise(&self, float: Float, runs: &[&[u8]]) -> Summary;
+    /// Calls `job(0)` to `job(count - 1)` without allocating.
+    fn share(&self, count: usize, job: &(dyn Fn(usize) + Sync));
+    /// The results of `job(0)` to `job(count - 1)`.
+    fn map<T: Send>(&self, count: usize, job: impl Fn(usize) -> T + Sync) -> Vec<T>;
+}
+
+pub(super) struct Host<K> {
+    kernels: K,
+    layout: Arc<Layout>,
+    policy: Policy,
+    store: Store,
+    dirty: BitBox<AtomicUsize>,
+}
+
+impl<K: Kernels> Host<K> {
+    /// # Safety
+    ///
+    /// As for [`super::open`].
+    pub unsafe fn new(kernels: K, layout: Arc<Layout>, policy: Policy, seed: u64) -> Self {
+        // SAFETY: passed on from the caller.
+        let store = unsafe { Store::new(&layout, policy, seed) };
+        let dirty = BitVec::repeat(false, store.format.tiles).into_boxed_bitslice();
+        Self { kernels, layout, policy, store, dirty }
+    }
+
+    /// Turns the store's "no copy of that record is left" into an error.
+    fn vouch<T>(&self, value: Option<T>) -> Result<T> {
+        value.ok_or_else(|| self.layout.tables_lost())
+    }
+
+    fn keys(&self) -> Result<Keys> {
+        self.vouch(self.store.seed()).map(Keys::new)
+    }
+
+    fn digest(&self, keys: &Keys, tile: &Tile, bytes: &[u8]) -> u64 {
+        keys.salt(tile.number, bytes.len()).wrapping_add(self.kernels.weigh(keys, bytes))
+    }
+
+    /// Visits tiles on all threads, without allocating.
+    fn visit(&self, tiles: usize, visit: impl Fn(&Tile) + Sync) -> Result<()> {
+        let whole = AtomicBool::new(true);
+        self.kernels.share(tiles.div_ceil(TILES_PER_JOB), &|job| {
+            let first = job * TILES_PER_JOB;
+            if self.store.walk(first..tiles.min(first + TILES_PER_JOB), &visit).is_none() {
+                whole.store(false, Relaxed);
+            }
+        });
+        self.vouch(whole.into_inner().then_some(()))
+    }
+
+    /// The pass itself: marks the tiles that are not `clean`.
+    fn mark(&self, clean: impl Fn(&Tile) -> bool + Sync) -> Result<()> {
+        self.visit(self.store.format.tiles, |tile| {
+            if !clean(tile) {
+                self.dirty.set_aliased(tile.number, true);
+            }
+        })
+    }
+
+    fn runs(&self, group: usize) -> Result<Vec<&[u8]>> {
+        let spans = self.layout.groups[group].spans.iter();
+        self.vouch(spans.map(|&span| self.store.span_bytes(span)).collect())
+    }
+}
+
+impl<K: Kernels> Backend for Host<K> {
+    fn summarise(&mut self) -> Result<Vec<Option<Summary>>> {
+        let summarise = |group: usize| match Float::of(self.layout.groups[group].dtype) {
+            Some(float) => Ok(Some(self.kernels.summarise(float, &self.runs(group)?))),
+            None => Ok(None),
+        };
+        self.kernels.map(self.layout.groups.len(), summarise).into_iter().collect()
+    }
+
+    fn largest_inside(&mut self, group: usize, bounds: &Bounds) -> Result<u64> {
+        Ok(stats::largest_inside(&self.runs(group)?, bounds))
+    }
+
+    fn set_bounds(&mut self, bounds: &[Option<Bounds>]) -> Result<()> {
+        for (number, span) in self.layout.spans.iter().enumerate() {
+            if let Some(bounds) = bounds[span.group] {
+                self.vouch(self.store.set_bounds(number, bounds))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn seal(&mut self) -> Result<()> {
+        self.store.set_parity(&self.stripes()?);
+        let keys = self.keys()?;
+        let tiles = self.store.format.tiles;
+        let jobs = self.kernels.map(tiles.div_ceil(TILES_PER_JOB), |job| {
+            let first = job * TILES_PER_JOB;
+            self.store.walk(first..tiles.min(first + TILES_PER_JOB), |tile| {
+                let sealed = self.sealed(&keys, tile, tile.bytes().to_vec());
+                self.store.set_code(&keys, tile.number, sealed.digest, &sealed.check);
+            })
+        });
+        self.vouch(jobs.into_iter().collect())
+    }
+
+    fn scan(&mut self, repair: bool, given_up: &Lost, findings: &mut Findings) -> Result<()> {
+        findings.check_data += self.vouch(self.store.vet(repair))?;
+        self.dirty.fill(false);
+        match self.policy {
+            Policy::Exact => {
+                let keys = self.keys()?;
+                self.mark(|tile| {
+                    let (code, digest) =
+                        (self.store.code(tile.number), self.digest(&keys, tile, tile.bytes()));
+                    digest == code.digest && keys.spare(digest, &code.check) == code.spare
+                })?;
+                if self.dirty.any() {
+                    self.mend_dirty(repair, given_up, findings)?;
+                }
+            }
+            Policy::ZScore => {
+                self.mark(|tile| {
+                    tile.descriptor.bounds().is_none_or(|b| self.kernels.admits(&b, tile.bytes()))
+                })?;
+                for tile in self.dirty.iter_ones() {
+                    let tile = self.vouch(self.store.tile(tile))?;
+                    if let Some(bounds) = tile.descriptor.bounds() {
+                        repair::exponents(&tile, &bounds, repair, findings);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn rebuild(&mut self, findings: &mut Findings) -> Result<()> {
+        self.rebuild_lost(findings)
+    }
+
+    fn approximate(&mut self, tile: usize, bounds: &Bounds, findings: &mut Findings) -> Result<()> {
+        let tile = self.vouch(self.store.tile(tile))?;
+        repair::exponents(&tile, bounds, true, findings);
+        findings.lost.insert(tile.number, self.digest(&self.keys()?, &tile, tile.bytes()));
+        Ok(())
+    }
+
+    fn check_data(&self) -> Range<usize> {
+        self.store.addresses()
+    }
+
+    fn bare_read(&mut self) -> Result<u64> {
+        let sum = AtomicU64::new(0);
+        self.visit(self.layout.tiles, |tile| {
+            sum.fetch_xor(self.kernels.read(tile.bytes()), Relaxed);
+        })?;
+        Ok(sum.into_inner())
+    }
+}

@@ -1,0 +1,171 @@
+//! The fault injector: seeded damage to regions, listed element by element, and undone on request.
+
+mod parse;
+mod sites;
+
+use std::collections::BTreeMap;
+use std::ptr::with_exposed_provenance_mut;
+
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
+use serde::Serialize;
+
+pub use self::parse::Fault;
+use self::parse::Kind;
+use crate::backend::{Layout, memory};
+use crate::device::Device;
+use crate::dtype::little_endian;
+use crate::error::Result;
+use crate::region::Region;
+
+/// One element that an injection changed.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Change {
+    /// The tensor's name; for tied tensors, the first one given.
+    pub tensor: String,
+    /// The element's index in the flattened tensor.
+    pub index: usize,
+    /// Its bits before.
+    pub old_bits: u64,
+    /// Its bits after.
+    pub new_bits: u64,
+    #[serde(skip)]
+    place: Place,
+}
+
+/// Where a change lies. It says nothing about the fault, so it plays no part in comparisons.
+#[derive(Debug, Clone, Copy, Eq)]
+struct Place {
+    device: Device,
+    address: usize,
+    width: usize,
+}
+
+impl PartialEq for Place {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+/// What [`inject`] changed. Dropping it leaves the damage in place.
+#[derive(Debug, Clone)]
+pub struct Injection {
+    changes: Vec<Change>,
+}
+
+impl Injection {
+    /// The elements that changed. A stuck or wiped bit that had that value already is no change.
+    pub fn changes(&self) -> &[Change] {
+        &self.changes
+    }
+
+    /// The number of bits that changed.
+    pub fn flipped_bits(&self) -> u64 {
+        self.changes.iter().map(|c| u64::from((c.old_bits ^ c.new_bits).count_ones())).sum()
+    }
+
+    /// Gives each changed element its old bits again, whatever it holds by now.
+    ///
+    /// # Safety
+    ///
+    /// What [`inject`] asked of the regions still holds.
+    pub unsafe fn undo(&self) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.write(|change| change.old_bits) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::undo`].
+    unsafe fn write(&self, bits: impl Fn(&Change) -> u64) -> Result<()> {
+        self.changes.iter().try_for_each(|change| {
+            let Place { device, address, width } = change.place;
+            // SAFETY: the place is an element of one of the caller's regions.
+            unsafe { memory::write(device, address, &bits(change).to_le_bytes()[..width]) }
+        })
+    }
+}
+
+/// Damages regions in place. The same fault, seed and regions give the same damage, and memory
+/// that regions share is no likelier to be hit. A fault that does not fit them changes nothing.
+///
+/// # Safety
+///
+/// Each region is valid for reads and, unless it is read-only, for writes, and no Rust reference
+/// to its memory is alive.
+pub unsafe fn inject(regions: &[Region], fault: &Fault, seed: u64) -> Result<Injection> {
+    let layouts = lay_out(regions, fault)?;
+    let targets = sites::targets(&layouts, fault);
+    if targets.is_empty() {
+        return Err(fault.refuse("the tensors have no such bits; check their dtype"));
+    }
+    let stuck = fault.stuck.or(matches!(fault.kind, Kind::Wipe(_)).then_some(false));
+    let mut changes = Vec::new();
+    for hit in sites::draw(&targets, fault, &mut ChaCha8Rng::seed_from_u64(seed))? {
+        let target = hit.target;
+        let (device, width) = (target.layout.device, target.dtype.size());
+        let place = Place { device, address: target.address + hit.offset, width };
+        let mut bytes = [0; 8];
+        // SAFETY: the place is an element of one of the caller's regions.
+        unsafe { memory::read(device, place.address, &mut bytes[..width])? };
+        let old_bits = little_endian(&bytes);
+        let new_bits = match stuck {
+            None => old_bits ^ hit.bits,
+            Some(true) => old_bits | hit.bits,
+            Some(false) => old_bits & !hit.bits,
+        };
+        if new_bits != old_bits {
+            let (region, index) = target.layout.element(target.span, hit.offset);
+            let index = if let Kind::At { index, .. } = fault.kind { index } else { index };
+            changes.push(Change { tensor: region.name.clone(), index, old_bits, new_bits, place });
+        }
+    }
+    let injection = Injection { changes };
+    // SAFETY: passed on from the caller.
+    unsafe { injection.write(|change| change.new_bits)? };
+    Ok(injection)
+}
+
+/// The memory that `fault` names, device by device.
+fn lay_out(regions: &[Region], fault: &Fault) -> Result<Vec<Layout>> {
+    regions.iter().try_for_each(Region::validate)?;
+    let named = |region: &&Region| {
+        fault
+            .tensors
+            .as_ref()
+            .is_none_or(|patterns| patterns.iter().any(|p| p.matches(&region.name)))
+    };
+    let candidates = regions.iter().filter(named);
+    let example =
+        regions.first().map_or("there are none".into(), |r| format!("one is named {}", r.name));
+    let mut chosen: Vec<Region> = match &fault.kind {
+        Kind::At { tensor, index } => {
+            let region = candidates.into_iter().find(|region| region.name == *tensor);
+            let region = region
+                .ok_or_else(|| fault.refuse(format!("no tensor has that name; {example}")))?;
+            if *index >= region.count() {
+                return Err(fault.refuse(format!("{tensor} has only {} elements", region.count())));
+            }
+            let address = with_exposed_provenance_mut(region.address_of(*index));
+            let element = Region::new(tensor, address, 1, region.dtype).on(region.device);
+            vec![if region.read_only { element.read_only() } else { element }]
+        }
+        _ => candidates.filter(|region| region.count() > 0).cloned().collect(),
+    };
+    if chosen.is_empty() {
+        return Err(fault.refuse(format!("no tensor matches; {example}")));
+    }
+    memory::mark_read_only(&mut chosen);
+    let mut devices = BTreeMap::<_, Vec<_>>::new();
+    for region in chosen {
+        let unfit =
+            |why| fault.refuse(format!("{} {why}; leave it out with tensors=", region.name));
+        if region.read_only {
+            return Err(unfit("is read-only"));
+        }
+        let runs = region.runs().ok_or_else(|| unfit("is a view with too many gaps"))?;
+        devices.entry(region.device).or_default().push((region, runs));
+    }
+    Ok(devices.into_iter().map(|(device, regions)| Layout::new(device, regions)).collect())
+}

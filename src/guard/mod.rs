@@ -1,0 +1,296 @@
+//! The guard over regions: scans, the protocol around a forward, and updates.
+
+mod scan;
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use crate::backend::Lost;
+use crate::config::{Config, OnFailure};
+use crate::device::Stream;
+use crate::error::{Cause, Error, IntegrityError, Result};
+use crate::region::Region;
+use crate::report::{Coverage, Damage, Report, Stats};
+use crate::seal::Seal;
+
+/// Keeps regions of memory as they were sealed.
+///
+/// It knows no tensor library, so any engine can use it. Threads may share it; their scans take
+/// turns.
+///
+/// ```
+/// use bitmend::{Config, DType, Guard, Region};
+///
+/// let mut weights = vec![0.25f32; 10_000];
+/// let address = weights.as_mut_ptr();
+/// let region = Region::new("fc.weight", address.cast(), 10_000, DType::F32);
+/// // SAFETY: `weights` outlives the guard, and is not borrowed while a scan runs.
+/// let guard = unsafe { Guard::new(vec![region], Config::default())? };
+///
+/// // SAFETY: the element is inside `weights`.
+/// unsafe { address.add(17).write(8.5e37) };
+/// let report = guard.scan(true)?;
+///
+/// assert_eq!((report.repaired, report.events[0].index), (1, 17));
+/// assert_eq!(weights[17], 0.25);
+/// # Ok::<(), bitmend::Error>(())
+/// ```
+pub struct Guard {
+    config: Config,
+    state: Mutex<State>,
+}
+
+struct State {
+    /// `None` once detached.
+    seal: Option<Seal>,
+    /// The sealed regions may be gone, so nothing may touch them until the next seal.
+    updating: bool,
+    /// For each shard of the seal, the tiles that scans had to leave damaged.
+    given_up: Vec<Lost>,
+    /// Tensors that went into the current seal damaged.
+    marked: BTreeSet<String>,
+    stats: Stats,
+}
+
+/// A scan that was started ahead of a forward. Hand it to [`Guard::finish`].
+#[derive(Debug)]
+#[must_use = "the forward's answer is not to be trusted until `Guard::finish` accepts this"]
+pub struct Pending {
+    report: Report,
+}
+
+/// An update in progress. Hand it to [`Guard::finish_update`].
+#[derive(Debug)]
+#[must_use = "the guard stays suspended until `Guard::finish_update` or `Guard::reseal`"]
+pub struct Update {
+    damaged: Vec<String>,
+}
+
+impl Update {
+    /// The tensors that could not be repaired before the update, and have not been replaced.
+    pub fn damaged(&self) -> &[String] {
+        &self.damaged
+    }
+
+    /// Declares that a tensor was given new values, rather than kept or converted.
+    pub fn replaced(&mut self, tensor: &str) {
+        self.damaged.retain(|name| name != tensor);
+    }
+}
+
+impl Guard {
+    /// Seals the regions as they are now.
+    ///
+    /// # Safety
+    ///
+    /// Until the guard is dropped, detached, resealed or told of an update, each region stays
+    /// valid for reads and, unless it is read-only, for writes. While a call on the guard runs, no
+    /// Rust reference to a region's memory is alive.
+    pub unsafe fn new(regions: Vec<Region>, config: Config) -> Result<Self> {
+        config.validate()?;
+        let mut state = State {
+            seal: None,
+            updating: false,
+            given_up: Vec::new(),
+            marked: BTreeSet::new(),
+            stats: Stats::default(),
+        };
+        // SAFETY: passed on from the caller.
+        unsafe { state.reseal(regions, &config, Vec::new())? };
+        Ok(Self { config, state: Mutex::new(state) })
+    }
+
+    /// Scans all regions now and, with `repair`, repairs them; damage that has to be left is then an
+    /// [`IntegrityError`]. Without `repair` nothing is written, and all damage is in the report.
+    pub fn scan(&self, repair: bool) -> Result<Report> {
+        let (report, failure) = self.state().scan(&self.config, repair)?;
+        self.announce(&report);
+        match failure {
+            None => Ok(report),
+            Some(cause) => Err(IntegrityError::new(cause, report.damaged).into()),
+        }
+    }
+
+    /// Starts the scan that goes ahead of a forward. Run the forward next, then call
+    /// [`Self::finish`], even if the forward failed: damage may be why.
+    ///
+    /// Host memory is scanned and repaired before this returns. `streams` names the stream that
+    /// the forward will use on each other device.
+    pub fn begin(&self, streams: &[Stream]) -> Result<Pending> {
+        let _ = streams;
+        self.scan(true).map(|report| Pending { report })
+    }
+
+    /// Waits for the scan that [`Self::begin`] started. On an error, throw the forward's answer away.
+    pub fn finish(&self, pending: Pending) -> Result<Report> {
+        Ok(pending.report)
+    }
+
+    /// Collects what scans found that ran without the host, and fails while known damage remains.
+    /// It starts no scan.
+    pub fn poll(&self) -> Result<Report> {
+        let state = self.state();
+        let seal = state.active()?;
+        let mut report = Report::CLEAN;
+        for (shard, lost) in seal.shards.iter().zip(&state.given_up) {
+            let tiles = lost.range(..shard.layout.tiles).map(|(&tile, _)| tile);
+            report.damaged.extend(shard.layout.damage(tiles));
+        }
+        report.damaged.extend(state.marked_regions().map(Damage::whole));
+        report.clean = report.damaged.is_empty();
+        if report.clean || self.config.on_failure == OnFailure::Approximate {
+            Ok(report)
+        } else {
+            Err(IntegrityError::new(Cause::BeyondRepair, report.damaged).into())
+        }
+    }
+
+    /// The totals so far.
+    pub fn stats(&self) -> Stats {
+        self.state().stats
+    }
+
+    /// What is guarded and what is not. It is empty once detached.
+    pub fn coverage(&self) -> Coverage {
+        self.state().seal.as_ref().map(Seal::coverage).unwrap_or_default()
+    }
+
+    /// Accepts `regions`, exactly as they are now, in place of those sealed so far. The old ones
+    /// are not touched. If this fails, scans fail until a reseal succeeds.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::new`].
+    pub unsafe fn reseal(&self, regions: Vec<Region>) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.finish_update(Update { damaged: Vec::new() }, regions) }
+    }
+
+    /// Repairs what can be repaired, then lets go of the regions so that they can be changed,
+    /// moved or freed. Scans fail until [`Self::finish_update`].
+    pub fn updating(&self) -> Result<Update> {
+        let mut state = self.state();
+        let mut report = Report::CLEAN;
+        if !state.updating {
+            match state.scan(&self.config, true) {
+                Ok((found, _)) => report = found,
+                Err(Error::Integrity(error)) => report.damaged = error.damaged,
+                Err(error) => return Err(error),
+            }
+            state.marked.extend(report.damaged.iter().map(|damage| damage.tensor.clone()));
+            state.updating = true;
+        }
+        let damaged = state.marked.iter().cloned().collect();
+        drop(state);
+        self.announce(&report);
+        Ok(Update { damaged })
+    }
+
+    /// Seals `regions` after an update. Tensors that were damaged and not
+    /// [replaced](Update::replaced) go on counting as damaged.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::new`].
+    pub unsafe fn finish_update(&self, update: Update, regions: Vec<Region>) -> Result<()> {
+        let mut state = self.state();
+        if state.seal.is_none() {
+            return Err(detached());
+        }
+        // SAFETY: passed on from the caller.
+        unsafe { state.reseal(regions, &self.config, update.damaged) }
+    }
+
+    /// Lets go of the regions for good, and frees the check data. The totals remain.
+    pub fn detach(&self) {
+        let mut state = self.state();
+        (state.seal, state.updating, state.given_up) = (None, false, Vec::new());
+    }
+
+    /// Lends the seal, for tests and benchmarks.
+    pub(crate) fn with_seal<T>(&self, look: impl FnOnce(&mut Seal) -> Result<T>) -> Result<T> {
+        let mut state = self.state();
+        state.active()?;
+        look(state.seal.as_mut().ok_or_else(detached)?)
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        // A scan that was cut short leaves at worst damage, which the next one finds.
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn announce(&self, report: &Report) {
+        if let Some(handler) = &self.config.on_event {
+            report.events.iter().for_each(|event| handler(event));
+        }
+    }
+}
+
+impl fmt::Debug for Guard {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Guard").field("config", &self.config).finish_non_exhaustive()
+    }
+}
+
+fn detached() -> Error {
+    Error::Invalid("the guard is detached; make a new one".into())
+}
+
+impl State {
+    /// The seal, if its regions may be touched.
+    fn active(&self) -> Result<&Seal> {
+        if self.updating {
+            return Err(Error::Invalid(
+                "the weights are being updated; finish updating(), or call reseal()".into(),
+            ));
+        }
+        self.seal.as_ref().ok_or_else(detached)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Guard::new`].
+    unsafe fn reseal(
+        &mut self,
+        regions: Vec<Region>,
+        config: &Config,
+        marked: Vec<String>,
+    ) -> Result<()> {
+        self.updating = true;
+        // SAFETY: passed on from the caller.
+        let seal = unsafe { Seal::new(regions, config)? };
+        self.marked = marked.into_iter().collect();
+        self.given_up = vec![Lost::new(); seal.shards.len()];
+        (self.seal, self.updating) = (Some(seal), false);
+        Ok(())
+    }
+
+    fn marked_regions(&self) -> impl Iterator<Item = &Region> {
+        let seal = self.seal.iter().filter(|_| !self.marked.is_empty());
+        seal.flat_map(Seal::regions).filter(|region| self.marked.contains(&region.name))
+    }
+
+    fn scan(&mut self, config: &Config, repair: bool) -> Result<(Report, Option<Cause>)> {
+        self.active()?;
+        self.stats.scans += 1;
+        let (mut report, mut failure) = (Report::CLEAN, None);
+        for (shard, given_up) in
+            self.seal.iter_mut().flat_map(|seal| &mut seal.shards).zip(&mut self.given_up)
+        {
+            let (found, cause) = scan::scan(shard, given_up, config, repair, &mut self.stats)?;
+            report.absorb(found);
+            failure = failure.or(cause);
+        }
+        for region in self.marked_regions() {
+            report.clean = false;
+            report.damaged.push(Damage::whole(region));
+            match config.on_failure {
+                _ if !repair => {}
+                OnFailure::Error => failure = failure.or(Some(Cause::BeyondRepair)),
+                OnFailure::Approximate => report.approximate += region.count() as u64,
+            }
+        }
+        Ok((report, failure))
+    }
+}
