@@ -1,11 +1,13 @@
 //! Handles for this project's tests, benchmarks and bindings. Nothing here is stable.
 
+use std::ops::Range;
 use std::ptr::with_exposed_provenance_mut;
 
 pub use crate::backend::Engine;
 pub use crate::backend::cpu::Isa;
 use crate::backend::cpu::Team;
-use crate::{Config, DType, Guard, Region};
+use crate::backend::memory;
+use crate::{Config, DType, Device, Guard, Policy, Region, Result};
 
 /// Makes `engine` scan host memory.
 pub fn with_engine(mut config: Config, engine: Engine) -> Config {
@@ -34,9 +36,38 @@ pub fn check_data(guard: &Guard) -> Vec<Region> {
     regions.unwrap_or_default()
 }
 
+/// Where the digests, the parity and the codes lie in the first device's check data, if it
+/// has them.
+pub fn code_bytes(guard: &Guard) -> Option<[Range<usize>; 3]> {
+    let codes = guard.with_seal(|seal| Ok(seal.shards[0].layout.codes())).ok();
+    codes.filter(|_| guard.config.policy == Policy::Exact)
+}
+
 /// The addresses from a region's first byte to its last.
-pub fn addresses(region: &Region) -> std::ops::Range<usize> {
+pub fn addresses(region: &Region) -> Range<usize> {
     region.extent()
+}
+
+/// Copies bytes from any device.
+///
+/// # Safety
+///
+/// The addresses are valid for reads on `device`.
+pub unsafe fn read(device: Device, addresses: Range<usize>) -> Result<Vec<u8>> {
+    let mut bytes = vec![0; addresses.len()];
+    // SAFETY: passed on from the caller.
+    unsafe { memory::read(device, addresses.start, &mut bytes)? };
+    Ok(bytes)
+}
+
+/// Copies bytes to any device.
+///
+/// # Safety
+///
+/// That many bytes at `address` are valid for writes on `device`.
+pub unsafe fn write(device: Device, address: usize, bytes: &[u8]) -> Result<()> {
+    // SAFETY: passed on from the caller.
+    unsafe { memory::write(device, address, bytes) }
 }
 
 /// Reads the guarded bytes on the scan's threads, and returns the XOR of each span's 64-bit words.

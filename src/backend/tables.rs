@@ -7,6 +7,8 @@
 //! The parity keeps the two digests of a tile more than 64 KiB apart. It is described, cut into
 //! tiles and coded like the weights, as the last span. Policy `zscore` has only the descriptors.
 
+use std::ops::Range;
+
 use super::Layout;
 use crate::code::{CHECK_WORDS, TILE_BYTES, mix};
 use crate::config::Policy;
@@ -90,6 +92,16 @@ impl Format {
         });
         let descriptors = weights.chain(parity).zip(0..).map(|(d, span)| d.to_record(span));
         std::iter::once(signed(0, [seed, 0, 0, 0, 0, 0, 0, 0])).chain(descriptors).collect()
+    }
+}
+
+impl Layout {
+    /// The bytes of the digests, the parity and the codes, counted from the first word in use.
+    /// Unlike descriptors, these do not depend on where the weights lie.
+    pub fn codes(&self) -> [Range<usize>; 3] {
+        let Format { digests, parity, codes, records, .. } = Format::new(self, Policy::Exact);
+        [digests..records[0], parity..records[1], codes..records[2]]
+            .map(|words| 8 * (words.start - digests)..8 * (words.end - digests))
     }
 }
 

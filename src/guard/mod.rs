@@ -37,7 +37,7 @@ use crate::seal::Seal;
 /// # Ok::<(), bitmend::Error>(())
 /// ```
 pub struct Guard {
-    config: Config,
+    pub(crate) config: Config,
     state: Mutex<State>,
 }
 
@@ -106,10 +106,7 @@ impl Guard {
     pub fn scan(&self, repair: bool) -> Result<Report> {
         let (report, failure) = self.state().scan(&self.config, repair)?;
         self.announce(&report);
-        match failure {
-            None => Ok(report),
-            Some(cause) => Err(IntegrityError::new(cause, report.damaged).into()),
-        }
+        verdict(report, failure)
     }
 
     /// Starts the scan that goes ahead of a forward. Run the forward next, then call
@@ -132,18 +129,13 @@ impl Guard {
     pub fn poll(&self) -> Result<Report> {
         let state = self.state();
         let seal = state.active()?;
-        let mut report = Report::CLEAN;
+        let (mut report, mut failure) = state.marks(&self.config, true);
         for (shard, lost) in seal.shards.iter().zip(&state.given_up) {
-            let tiles = lost.range(..shard.layout.tiles).map(|(&tile, _)| tile);
-            report.damaged.extend(shard.layout.damage(tiles));
+            let (left, cause) = scan::standing(shard, lost, &self.config);
+            report.absorb(left);
+            failure = cause.or(failure);
         }
-        report.damaged.extend(state.marked_regions().map(Damage::whole));
-        report.clean = report.damaged.is_empty();
-        if report.clean || self.config.on_failure == OnFailure::Approximate {
-            Ok(report)
-        } else {
-            Err(IntegrityError::new(Cause::BeyondRepair, report.damaged).into())
-        }
+        verdict(report, failure)
     }
 
     /// The totals so far.
@@ -233,6 +225,13 @@ impl fmt::Debug for Guard {
     }
 }
 
+fn verdict(report: Report, failure: Option<Cause>) -> Result<Report> {
+    match failure {
+        None => Ok(report),
+        Some(cause) => Err(IntegrityError::new(cause, report.damaged).into()),
+    }
+}
+
 fn detached() -> Error {
     Error::Invalid("the guard is detached; make a new one".into())
 }
@@ -266,30 +265,32 @@ impl State {
         Ok(())
     }
 
-    fn marked_regions(&self) -> impl Iterator<Item = &Region> {
-        let seal = self.seal.iter().filter(|_| !self.marked.is_empty());
-        seal.flat_map(Seal::regions).filter(|region| self.marked.contains(&region.name))
+    /// The report for the marked tensors, and the cause if they are an error.
+    fn marks(&self, config: &Config, repair: bool) -> (Report, Option<Cause>) {
+        let (mut report, mut failure) = (Report::CLEAN, None);
+        let regions = self.seal.iter().filter(|_| !self.marked.is_empty()).flat_map(Seal::regions);
+        for region in regions.filter(|region| self.marked.contains(&region.name)) {
+            report.clean = false;
+            report.damaged.push(Damage::whole(region));
+            match config.on_failure {
+                _ if !repair => {}
+                OnFailure::Error => failure = Some(Cause::BeyondRepair),
+                OnFailure::Approximate => report.approximate += region.count() as u64,
+            }
+        }
+        (report, failure)
     }
 
     fn scan(&mut self, config: &Config, repair: bool) -> Result<(Report, Option<Cause>)> {
         self.active()?;
         self.stats.scans += 1;
-        let (mut report, mut failure) = (Report::CLEAN, None);
+        let (mut report, mut failure) = self.marks(config, repair);
         for (shard, given_up) in
             self.seal.iter_mut().flat_map(|seal| &mut seal.shards).zip(&mut self.given_up)
         {
             let (found, cause) = scan::scan(shard, given_up, config, repair, &mut self.stats)?;
             report.absorb(found);
-            failure = failure.or(cause);
-        }
-        for region in self.marked_regions() {
-            report.clean = false;
-            report.damaged.push(Damage::whole(region));
-            match config.on_failure {
-                _ if !repair => {}
-                OnFailure::Error => failure = failure.or(Some(Cause::BeyondRepair)),
-                OnFailure::Approximate => report.approximate += region.count() as u64,
-            }
+            failure = cause.or(failure);
         }
         Ok((report, failure))
     }

@@ -38,28 +38,35 @@ pub(super) fn scan(
         return Ok((Report::CLEAN, None));
     }
 
-    let layout = &shard.layout;
-    let lost = || findings.lost.range(..layout.tiles).map(|(&tile, _)| tile);
-    let cause = if !repair || lost().next().is_none() {
-        None
-    } else if lost().any(|tile| !layout.tile(tile).0.writable) {
-        Some(Cause::ReadOnly)
-    } else {
-        (config.on_failure == OnFailure::Error).then_some(Cause::BeyondRepair)
-    };
+    let (left, cause) = standing(shard, &findings.lost, config);
     let report = Report {
         clean: false,
         repaired: findings.repaired,
         approximate: match config.policy {
             Policy::ZScore => findings.approximate,
-            Policy::Exact if repair => lost().map(|tile| elements(shard, tile)).sum(),
+            Policy::Exact if repair => left.approximate,
             Policy::Exact => 0,
         },
         check_data: findings.check_data,
         events: events(shard, &findings, live.as_deref()),
-        damaged: layout.damage(lost()),
+        damaged: left.damaged,
     };
-    Ok((report, cause))
+    Ok((report, cause.filter(|_| repair)))
+}
+
+/// The report for tiles that stay lost, and the cause if that is an error.
+pub(super) fn standing(shard: &Shard, lost: &Lost, config: &Config) -> (Report, Option<Cause>) {
+    let layout = &shard.layout;
+    let tiles = || lost.range(..layout.tiles).map(|(&tile, _)| tile);
+    let cause = if tiles().next().is_none() {
+        return (Report::CLEAN, None);
+    } else if tiles().any(|tile| !layout.tile(tile).0.writable) {
+        Some(Cause::ReadOnly)
+    } else {
+        (config.on_failure == OnFailure::Error).then_some(Cause::BeyondRepair)
+    };
+    let approximate = tiles().map(|tile| elements(shard, tile)).sum();
+    (Report { clean: false, approximate, damaged: layout.damage(tiles()), ..Report::CLEAN }, cause)
 }
 
 /// Makes the bounds those of the weights as they are now, and returns the statistics behind them.

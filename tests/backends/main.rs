@@ -1,0 +1,11 @@
+//! The back-end suite. Each test body runs on every target that this machine has, through the
+//! public guard, and is judged against a kept copy of the weights or against the reference.
+
+mod equivalence;
+mod exact;
+mod injector;
+mod lifecycle;
+mod regions;
+mod support;
+mod tables;
+mod zscore;

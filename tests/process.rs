@@ -1,0 +1,77 @@
+//! What only a process of its own can show: allocations, and life after `fork`.
+//!
+//! It is one test, since a second would run beside it and allocate.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::Relaxed};
+
+use bitmend::{Config, DType, Guard, Policy, Region};
+
+static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+static LIVE_BYTES: AtomicIsize = AtomicIsize::new(0);
+
+struct Counting;
+
+// SAFETY: every call goes on to the system's allocator unchanged.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.fetch_add(1, Relaxed);
+        LIVE_BYTES.fetch_add(layout.size() as isize, Relaxed);
+        // SAFETY: passed on from the caller.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        LIVE_BYTES.fetch_sub(layout.size() as isize, Relaxed);
+        // SAFETY: passed on from the caller.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+#[test]
+fn clean_scans_allocate_nothing_repairs_keep_nothing_and_a_forked_child_can_scan() {
+    let weights: Vec<f32> = (0..400_000).map(|i| (i as f32).sin() / 50.0).collect();
+    let regions = vec![Region::new("w", weights.leak().as_mut_ptr().cast(), 400_000, DType::F32)];
+    let fault = "flips=20,bits=30".parse().unwrap();
+    let damage_is_repaired = |guard: &Guard, seed| {
+        // SAFETY: the weights were leaked, and are only reached through the regions.
+        unsafe { bitmend::inject(&regions, &fault, seed) }.unwrap();
+        guard.scan(true).is_ok_and(|report| report.events.len() == 20)
+    };
+    for policy in [Policy::Exact, Policy::ZScore] {
+        // SAFETY: as above.
+        let new_guard =
+            || unsafe { Guard::new(regions.clone(), Config::default().policy(policy)) }.unwrap();
+        let guard = new_guard();
+        assert!(damage_is_repaired(&guard, 0));
+        // Rayon's threads may allocate as they go back to sleep after the seal and the repair.
+        std::thread::sleep(std::time::Duration::from_millis(200));
+
+        let (allocations, bytes) = (ALLOCATIONS.load(Relaxed), LIVE_BYTES.load(Relaxed));
+        for _ in 0..200 {
+            assert!(guard.finish(guard.begin(&[]).unwrap()).unwrap().clean);
+        }
+        assert_eq!(ALLOCATIONS.load(Relaxed), allocations, "{policy}");
+        assert!((1..100).all(|seed| damage_is_repaired(&guard, seed)));
+        assert!(LIVE_BYTES.load(Relaxed) - bytes < 8192, "{policy}");
+
+        #[cfg(unix)]
+        // SAFETY: the child only uses the guard, which must work there, and leaves by `_exit`.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                // A hang ends as a failure.
+                libc::alarm(120);
+                libc::_exit(i32::from(
+                    !(damage_is_repaired(&guard, 1) && damage_is_repaired(&new_guard(), 2)),
+                ));
+            }
+            let mut status = -1;
+            libc::waitpid(child, &mut status, 0);
+            assert_eq!(status, 0, "{policy}");
+        }
+    }
+}
