@@ -43,6 +43,12 @@ pub fn code_bytes(guard: &Guard) -> Option<[Range<usize>; 3]> {
     codes.filter(|_| guard.config.policy == Policy::Exact)
 }
 
+/// The guard inside a guarded tch module.
+#[cfg(feature = "torch")]
+pub fn guard(model: &crate::Guarded) -> &Guard {
+    model.core()
+}
+
 /// The addresses from a region's first byte to its last.
 pub fn addresses(region: &Region) -> Range<usize> {
     region.extent()

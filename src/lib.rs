@@ -19,6 +19,8 @@ mod report;
 mod seal;
 mod stats;
 mod text;
+#[cfg(feature = "torch")]
+mod torch;
 
 pub use config::{Config, OnFailure, OnUpdate, Policy, Statistics};
 pub use device::{Device, Stream};
@@ -28,3 +30,5 @@ pub use fault::{Change, Fault, Injection, inject};
 pub use guard::{Guard, Pending, Update};
 pub use region::Region;
 pub use report::{Coverage, Damage, Event, Report, Stats, TensorCoverage, Tier};
+#[cfg(feature = "torch")]
+pub use torch::Guarded;

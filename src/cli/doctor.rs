@@ -1,4 +1,4 @@
-//! `bitmend doctor`: what this build and this machine can do.
+//! `bitmend doctor`: what this build and this machine can do, and a test of the guard on them.
 
 use std::env::consts;
 
@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::Outcome;
 use super::output::{Output, Table};
 use crate::error::Result;
+use crate::{Config, DType, Guard, Region, inject, internals};
 
 #[derive(clap::Args)]
 pub(super) struct Args {}
@@ -15,18 +16,118 @@ pub(super) struct Args {}
 struct Findings {
     version: &'static str,
     platform: String,
+    cpu: Cpu,
+    /// `None` in a build without feature `torch`.
+    torch: Option<Torch>,
+    self_test: SelfTest,
+}
+
+#[derive(Serialize)]
+struct Cpu {
+    instruction_set: String,
+    available: Vec<String>,
+    threads: String,
+}
+
+#[derive(Serialize)]
+struct Torch {
+    version: Option<String>,
+    folder: Option<String>,
+    /// Why this libtorch will be refused.
+    problem: Option<String>,
+    cuda_devices: usize,
+    /// Why there are none.
+    no_cuda: Option<String>,
+    model_cache: Option<String>,
+    photo_cache: Option<String>,
+}
+
+#[derive(Serialize)]
+struct SelfTest {
+    passed: bool,
+    detail: String,
 }
 
 pub(super) fn run(_: Args, out: &Output) -> Result<Outcome> {
+    let cpu = internals::cpu_summary();
     let findings = Findings {
         version: env!("CARGO_PKG_VERSION"),
         platform: format!("{} {}", consts::OS, consts::ARCH),
+        cpu: Cpu {
+            instruction_set: cpu.isa.to_string(),
+            available: cpu.available.iter().map(ToString::to_string).collect(),
+            threads: cpu.threads,
+        },
+        torch: torch(),
+        self_test: self_test()
+            .unwrap_or_else(|error| SelfTest { passed: false, detail: error.to_string() }),
     };
-    out.result(&findings, || {
-        let mut table = Table::default();
-        table.row(["version", findings.version]);
-        table.row(["platform", &findings.platform]);
-        table
-    })?;
-    Ok(Outcome::Done)
+    out.result(&findings, || text(&findings))?;
+    Ok(if findings.self_test.passed { Outcome::Done } else { Outcome::Damaged })
+}
+
+#[cfg(not(feature = "torch"))]
+fn torch() -> Option<Torch> {
+    None
+}
+
+#[cfg(feature = "torch")]
+fn torch() -> Option<Torch> {
+    use super::model::{hub, photos};
+    use crate::torch::libtorch;
+
+    let shown = |path: std::path::PathBuf| path.to_string_lossy().into_owned();
+    let (library, cuda) = (libtorch::Library::find(), libtorch::cuda_devices());
+    Some(Torch {
+        version: library.as_ref().map(|library| library.version.map(|n| n.to_string()).join(".")),
+        folder: library.map(|library| shown(library.folder)),
+        problem: libtorch::check_version().err().map(|error| error.to_string()),
+        cuda_devices: *cuda.as_ref().unwrap_or(&0),
+        no_cuda: cuda.err(),
+        model_cache: hub::cache().ok().map(shown),
+        photo_cache: photos::cache().ok().map(shown),
+    })
+}
+
+/// Damages 4 MiB of weights in the two ways that the two exact tiers repair.
+fn self_test() -> Result<SelfTest> {
+    let original: Vec<f32> = (0..1 << 20).map(|i| (i as f32).sin()).collect();
+    let mut weights = original.clone();
+    let regions = [Region::new("weights", weights.as_mut_ptr().cast(), weights.len(), DType::F32)];
+    // SAFETY: `weights` outlives the guard, and is not borrowed until the guard is dropped.
+    let guard = unsafe { Guard::new(regions.to_vec(), Config::default())? };
+    let mut flipped = 0;
+    for fault in ["flips=100", "wipe=65536"] {
+        // SAFETY: as above.
+        flipped += unsafe { inject(&regions, &fault.parse()?, 0)? }.flipped_bits();
+        guard.scan(true)?;
+    }
+    drop(guard);
+    let passed = weights.iter().zip(&original).all(|(a, b)| a.to_bits() == b.to_bits());
+    let verdict = if passed { "all repaired" } else { "NOT all repaired" };
+    Ok(SelfTest { passed, detail: format!("{flipped} bits flipped, {verdict}") })
+}
+
+fn text(findings: &Findings) -> Table {
+    let Findings { version, platform, cpu, torch, self_test } = findings;
+    let known = |text: &Option<String>| text.clone().unwrap_or("unknown".into());
+    let mut table = Table::default();
+    table.row(["bitmend", &format!("{version} on {platform}")]);
+    let sets = format!("{} (available: {})", cpu.instruction_set, cpu.available.join(", "));
+    table.row(["instruction set", &sets]);
+    table.row(["threads", &cpu.threads]);
+    match torch {
+        None => table.row(["libtorch", "not in this build; `run` and `demo` need feature `torch`"]),
+        Some(torch) => {
+            let found = || format!("{} in {}", known(&torch.version), known(&torch.folder));
+            table.row(["libtorch", &torch.problem.clone().unwrap_or_else(found)]);
+            let cuda = torch.no_cuda.as_ref().map(|reason| format!("none: {reason}"));
+            table.row(["CUDA devices", &cuda.unwrap_or(torch.cuda_devices.to_string())]);
+            table.row(["model cache", &known(&torch.model_cache)]);
+            table.row(["photo cache", &known(&torch.photo_cache)]);
+        }
+    }
+    let verdict = if self_test.passed { "passed" } else { "FAILED" };
+    table.row(["self-test", &format!("{verdict}: {}", self_test.detail)]);
+    table
 }

@@ -1,8 +1,14 @@
 //! The `bitmend` command: parses the arguments, calls one subcommand, and turns what comes of it
 //! into an exit code. Each subcommand is a module with an `Args` and a `run`.
 
+mod demo;
 mod doctor;
+#[cfg(feature = "torch")]
+pub mod model;
+mod model_args;
+#[cfg_attr(not(feature = "torch"), allow(dead_code, reason = "some of it serves only models"))]
 mod output;
+mod run;
 
 use std::ffi::OsString;
 
@@ -32,6 +38,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Show a ResNet-50 clean, broken and repaired, side by side
+    Demo(demo::Args),
+    /// Classify images under the guard, with or without a fault
+    Run(run::Args),
     /// Show what this build and this machine can do, and test the guard on it
     Doctor(doctor::Args),
 }
@@ -39,6 +49,8 @@ enum Command {
 impl Command {
     fn run(self, out: &Output) -> Result<Outcome> {
         match self {
+            Self::Demo(args) => demo::run(args, out),
+            Self::Run(args) => run::run(args, out),
             Self::Doctor(args) => doctor::run(args, out),
         }
     }

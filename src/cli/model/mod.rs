@@ -1,0 +1,183 @@
+//! The image classifier that `--model`, `--weights`, `--device` and `--dtype` describe.
+
+mod card;
+mod download;
+pub mod hub;
+mod load;
+pub mod photos;
+mod preprocess;
+
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::Serialize;
+use tch::{Kind, Tensor};
+
+pub use preprocess::Preprocess;
+pub(super) use preprocess::check_image;
+
+use super::model_args::{ModelArgs, Precision};
+use super::output;
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::fault::{Fault, Injection};
+use crate::text::printable;
+use crate::torch::{Guarded, Network, libtorch};
+use card::Card;
+
+/// A model, with or without a guard, and what is needed to feed it and read its answers.
+pub(super) struct Classifier {
+    subject: Subject,
+    card: Card,
+    imagenet_labels: OnceCell<BTreeMap<usize, String>>,
+    device: tch::Device,
+    kind: Kind,
+}
+
+enum Subject {
+    Plain(Network),
+    Guarded(Box<Guarded>),
+}
+
+/// The likeliest class of one image.
+#[derive(Serialize)]
+pub(super) struct Answer {
+    pub(super) path: String,
+    pub(super) class: usize,
+    pub(super) label: String,
+    /// The class's probability; NaN, which JSON spells `null`, if the model's output is no number.
+    pub(super) score: f64,
+}
+
+impl Answer {
+    /// The first of the class's names, and its probability.
+    pub(super) fn summary(&self) -> String {
+        if self.score.is_nan() {
+            return "NaN".into();
+        }
+        let name = self.label.split(", ").next().unwrap_or_default();
+        format!("{name} {:.0}%", 100.0 * self.score)
+    }
+}
+
+impl Classifier {
+    /// Loads the model, unguarded.
+    pub(super) fn load(args: &ModelArgs) -> Result<Self> {
+        let device = libtorch::open(args.device)?;
+        let kind = args.dtype.map(|dtype| match dtype {
+            Precision::F32 => Kind::Float,
+            Precision::F16 => Kind::Half,
+            Precision::Bf16 => Kind::BFloat16,
+            Precision::F64 => Kind::Double,
+        });
+        let model = args.model.as_path();
+        let resnet = load::RESNETS.into_iter().find(|(name, _)| model == Path::new(name));
+        let (network, card) = match (resnet, &args.weights) {
+            (Some(resnet), weights) => {
+                let file = weights.clone().map_or_else(|| pretrained(resnet.0), Ok)?;
+                let network = load::resnet(resnet, &file, device, kind.unwrap_or(Kind::Float))?;
+                (network, Card::beside(&file)?)
+            }
+            (None, _) if !model.exists() => {
+                return Err(Error::Invalid(format!(
+                    "unknown model `{}`; use {} or the path of a TorchScript file",
+                    printable(&model.to_string_lossy()),
+                    load::RESNETS.map(|(name, _)| name).join(", ")
+                )));
+            }
+            (None, Some(_)) => {
+                let reason = "a TorchScript file holds its own weights; leave out --weights";
+                return Err(Error::file(model, reason));
+            }
+            (None, None) => (load::script(model, device, kind)?, Card::beside(model)?),
+        };
+        // A TorchScript module takes images in the type of its largest float tensor.
+        let floats = network.store.variables().into_values().filter(Tensor::is_floating_point);
+        let own_kind = floats.max_by_key(Tensor::numel).map(|tensor| tensor.kind());
+        let kind = kind.or(own_kind).unwrap_or(Kind::Float);
+        let subject = Subject::Plain(network);
+        Ok(Self { subject, card, imagenet_labels: OnceCell::new(), device, kind })
+    }
+
+    /// Drops the present guard, if any, and with a `config` seals the weights as they are now.
+    pub(super) fn guard_with(self, config: Option<Config>) -> Result<Self> {
+        let network = match self.subject {
+            Subject::Plain(network) => network,
+            Subject::Guarded(guarded) => guarded.into_network(),
+        };
+        let subject = match config {
+            Some(config) => Subject::Guarded(Box::new(Guarded::attach(network, config)?)),
+            None => Subject::Plain(network),
+        };
+        Ok(Self { subject, ..self })
+    }
+
+    pub(super) fn guard(&self) -> Option<&Guarded> {
+        match &self.subject {
+            Subject::Plain(_) => None,
+            Subject::Guarded(guarded) => Some(guarded),
+        }
+    }
+
+    pub(super) fn inject(&mut self, fault: &Fault, seed: u64) -> Result<Injection> {
+        match &mut self.subject {
+            Subject::Plain(network) => network.inject(fault, seed),
+            Subject::Guarded(guarded) => guarded.inject(fault, seed),
+        }
+    }
+
+    /// The image as a batch of one, ready for [`Self::logits`].
+    pub(super) fn input(&self, image: &Path) -> Result<Tensor> {
+        let input = self.card.preprocess.load(image)?;
+        Ok(input.f_to_device_(self.device, self.kind, false, false)?)
+    }
+
+    /// One row of logits for each image of the batch, on the CPU.
+    pub(super) fn logits(&self, batch: &Tensor) -> Result<Tensor> {
+        let logits = match &self.subject {
+            Subject::Plain(network) => network.forward(batch),
+            Subject::Guarded(guarded) => guarded.forward(batch),
+        }?;
+        match logits.size()[..] {
+            [rows, classes] if classes > 0 && rows == batch.size()[0] => {
+                Ok(logits.f_to_device(tch::Device::Cpu)?)
+            }
+            ref shape => Err(Error::Model(format!(
+                "the model's output has shape {shape:?}; a classifier's is [images, classes]"
+            ))),
+        }
+    }
+
+    /// Reads the answer from one image's logits.
+    pub(super) fn answer(&self, image: &Path, logits: &Tensor) -> Result<Answer> {
+        let scores = logits.f_flatten(0, -1)?.f_softmax(0, Kind::Double)?;
+        let class = scores.f_argmax(0, false)?.f_int64_value(&[])?;
+        Ok(Answer {
+            path: image.to_string_lossy().into_owned(),
+            class: class as usize,
+            label: self.label(class as usize, scores.numel()),
+            score: scores.f_double_value(&[class])?,
+        })
+    }
+
+    fn label(&self, class: usize, classes: usize) -> String {
+        let mut labels = &self.card.labels;
+        if labels.is_empty() && classes == 1000 {
+            labels = self.imagenet_labels.get_or_init(|| {
+                card::imagenet_labels()
+                    .inspect_err(|error| output::warn(format_args!("no class names: {error}")))
+                    .unwrap_or_default()
+            });
+        }
+        labels.get(&class).cloned().unwrap_or_else(|| format!("class {class}"))
+    }
+}
+
+/// The path of timm's ImageNet weights for an architecture, with their config beside it.
+pub fn pretrained(architecture: &str) -> Result<std::path::PathBuf> {
+    let repository = format!("timm/{architecture}.a1_in1k");
+    hub::fetch(&repository, "config.json")
+        .and_then(|_| hub::fetch(&repository, "model.safetensors"))
+        .map_err(|error| Error::Model(format!("{error}; to use a local file, pass --weights FILE")))
+}

@@ -1,0 +1,117 @@
+//! From an image file to a model's input: resized, centre-cropped and normalised as timm does it
+//! with Pillow.
+
+use std::fs::File;
+use std::io::BufReader;
+use std::path::Path;
+
+use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, Limits, RgbImage};
+use tch::{Kind, TchError, Tensor};
+
+use crate::error::{Error, Result};
+
+/// How a model wants its images.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Preprocess {
+    /// The side of the square that the model sees.
+    pub(super) size: u32,
+    /// That side as a fraction of the resized image's shorter side.
+    pub(super) crop: f64,
+    /// Bicubic interpolation, or else bilinear.
+    pub(super) bicubic: bool,
+    pub(super) mean: [f32; 3],
+    pub(super) std: [f32; 3],
+}
+
+/// What timm's `a1_in1k` ResNets want, so that a copy of their weights needs no config.
+impl Default for Preprocess {
+    fn default() -> Self {
+        let (mean, std) = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]);
+        Self { size: 224, crop: 0.95, bicubic: true, mean, std }
+    }
+}
+
+impl Preprocess {
+    /// The image as a batch of one: f32, on the CPU.
+    pub fn load(&self, path: &Path) -> Result<Tensor> {
+        let image = decode(path)?;
+        self.apply(&image).map_err(|error| Error::file(path, Error::from(error)))
+    }
+
+    fn apply(&self, image: &RgbImage) -> Result<Tensor, TchError> {
+        // Enlarging all of a very thin image would take gigabytes, nearly all cropped away.
+        const MAX_ASPECT: i64 = 32;
+        let (height, width) = (i64::from(image.height()), i64::from(image.width()));
+        let short = height.min(width);
+        let pixels = Tensor::f_from_data_size(image, &[1, height, width, 3], Kind::Uint8)?;
+        let sides = [height, width].map(|side| side.min(short * MAX_ASPECT));
+        let pixels = centre(&pixels.f_permute([0, 3, 1, 2])?, sides)?;
+
+        let target = (f64::from(self.size) / self.crop) as i64;
+        let sides = sides.map(|side| side * target / short);
+        // On bytes, and with antialiasing, torch's filters are Pillow's.
+        let resized = if self.bicubic {
+            pixels.f_internal_upsample_bicubic2d_aa(sides, false, None, None)?
+        } else {
+            pixels.f_internal_upsample_bilinear2d_aa(sides, false, None, None)?
+        };
+        let per_channel = |values: &[f32]| Tensor::f_from_slice(values)?.f_view([1, 3, 1, 1]);
+        centre(&resized, [self.size.into(); 2])?
+            .f_contiguous()?
+            .f_to_kind(Kind::Float)?
+            .f_div_scalar(255)?
+            .f_sub(&per_channel(&self.mean)?)?
+            .f_div(&per_channel(&self.std)?)
+    }
+}
+
+/// The middle of an image, rounded as torchvision rounds it.
+fn centre(image: &Tensor, [height, width]: [i64; 2]) -> Result<Tensor, TchError> {
+    let (.., full_height, full_width) = image.size4()?;
+    let margin = |spare: i64| (spare as f64 / 2.0).round_ties_even() as i64;
+    image.f_narrow(2, margin(full_height - height), height)?.f_narrow(
+        3,
+        margin(full_width - width),
+        width,
+    )
+}
+
+/// Reads only an image's header, to refuse a wrong file before any long work.
+pub(in crate::cli) fn check_image(path: &Path) -> Result<()> {
+    open(path).map(drop)
+}
+
+fn open(path: &Path) -> Result<impl ImageDecoder> {
+    let reader = File::open(path)
+        .and_then(|file| ImageReader::new(BufReader::new(file)).with_guessed_format())
+        .map_err(|error| Error::file(path, error))?;
+    let decoder = reader.into_decoder().map_err(|error| unreadable(path, error))?;
+    let (width, height) = decoder.dimensions();
+    if width == 0 || height == 0 || Limits::default().reserve(decoder.total_bytes()).is_err() {
+        let reason = format!("an image of {width} by {height} pixels is empty or too large");
+        return Err(Error::file(path, reason));
+    }
+    Ok(decoder)
+}
+
+/// The image upright and in RGB. An alpha channel is dropped, as Pillow drops it.
+fn decode(path: &Path) -> Result<RgbImage> {
+    let mut decoder = open(path)?;
+    let orientation = decoder.orientation();
+    let mut image = DynamicImage::from_decoder(decoder).map_err(|error| unreadable(path, error))?;
+    if let Ok(orientation) = orientation {
+        image.apply_orientation(orientation);
+    }
+    Ok(image.into_rgb8())
+}
+
+fn unreadable(path: &Path, error: ImageError) -> Error {
+    match error {
+        ImageError::Unsupported(error)
+            if matches!(error.kind(), image::error::UnsupportedErrorKind::Format(_)) =>
+        {
+            Error::file(path, "not a JPEG, PNG, WebP, GIF or BMP image")
+        }
+        error => Error::file(path, format_args!("unreadable image: {}", error.to_string().trim())),
+    }
+}

@@ -1,0 +1,39 @@
+//! The options of every subcommand that runs a model. They parse in any build, so that the help is
+//! the same everywhere and a build without libtorch can say what it lacks.
+
+use std::path::PathBuf;
+
+use crate::device::Device;
+
+#[derive(clap::Args)]
+#[cfg_attr(not(feature = "torch"), allow(dead_code))]
+pub(super) struct ModelArgs {
+    /// resnet18, resnet34, resnet50, resnet101, resnet152, or a TorchScript file
+    #[arg(long, default_value = "resnet50")]
+    pub(super) model: PathBuf,
+    /// The ResNet's weights [default: timm's ImageNet weights, from huggingface.co]
+    #[arg(long, value_name = "FILE")]
+    pub(super) weights: Option<PathBuf>,
+    /// cpu, cuda or cuda:N
+    #[arg(long, default_value = "cpu")]
+    pub(super) device: Device,
+    /// The type of the weights in memory [default: f32, or a TorchScript file's own]
+    #[arg(long)]
+    pub(super) dtype: Option<Precision>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub(super) enum Precision {
+    F32,
+    F16,
+    Bf16,
+    F64,
+}
+
+#[cfg(not(feature = "torch"))]
+pub(super) fn needs_torch(subcommand: &str) -> crate::Error {
+    crate::Error::Invalid(format!(
+        "`{subcommand}` needs libtorch, which this build lacks; in Bitmend's source folder run \
+         `scripts/bitmend {subcommand}`, or build with `--features torch`"
+    ))
+}

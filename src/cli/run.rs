@@ -1,0 +1,154 @@
+//! `bitmend run`: classifies images under the guard, after injecting a fault if asked to.
+
+use std::path::PathBuf;
+
+use super::Outcome;
+use super::model_args::ModelArgs;
+use super::output::Output;
+use crate::config::{OnFailure, Statistics};
+use crate::error::Result;
+use crate::fault::Fault;
+
+#[derive(clap::Args)]
+#[cfg_attr(not(feature = "torch"), allow(dead_code))]
+pub(super) struct Args {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// How to guard the weights
+    #[arg(long, default_value = "exact")]
+    policy: Guarding,
+    /// The z-score over which a weight is an outlier [default: 1000]
+    #[arg(long, value_name = "Z", allow_negative_numbers = true)]
+    threshold: Option<f64>,
+    /// When zscore computes median and MAD: sealed (once) or live (on every scan)
+    #[arg(long, value_name = "WHEN", default_value_t)]
+    statistics: Statistics,
+    /// What exact does with damage beyond repair: error, or approximate and go on
+    #[arg(long, value_name = "ACTION", default_value_t)]
+    on_failure: OnFailure,
+    /// A fault to inject after sealing, such as flips=10, ber=1e-6,bits=exponent or wipe=65536
+    #[arg(long)]
+    fault: Option<Fault>,
+    /// Chooses where the fault strikes
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// JPEG, PNG, WebP, GIF or BMP files
+    #[arg(value_name = "IMAGE", required = true)]
+    images: Vec<PathBuf>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Guarding {
+    Off,
+    Zscore,
+    Exact,
+}
+
+#[cfg(not(feature = "torch"))]
+pub(super) fn run(_: Args, _: &Output) -> Result<Outcome> {
+    Err(super::model_args::needs_torch("run"))
+}
+
+#[cfg(feature = "torch")]
+pub(super) use with_torch::run;
+
+#[cfg(feature = "torch")]
+mod with_torch {
+    use serde::Serialize;
+
+    use super::{Args, Guarding, Outcome, Output, Result};
+    use crate::cli::model::{Answer, Classifier, check_image};
+    use crate::cli::output::{self, Table};
+    use crate::{Config, Error, Guarded, Policy};
+
+    #[derive(Serialize)]
+    struct Document {
+        images: Vec<Answer>,
+        /// Bits.
+        injected: u64,
+        repaired: u64,
+        approximate: u64,
+        unrecoverable: u64,
+    }
+
+    pub(in crate::cli) fn run(args: Args, out: &Output) -> Result<Outcome> {
+        let config = config(&args)?;
+        args.images.iter().try_for_each(|image| check_image(image))?;
+        let mut classifier = Classifier::load(&args.model)?.guard_with(config)?;
+        if let Some(guard) = classifier.guard() {
+            let coverage = guard.coverage();
+            output::warn_of_suspects(&coverage);
+            for (name, reason) in &coverage.skipped {
+                output::warn(format_args!("not guarded: {name}: {reason}"));
+            }
+        }
+        let injection = args.fault.as_ref().map(|fault| classifier.inject(fault, args.seed));
+        let injected = injection.transpose()?.map_or(0, |injection| injection.flipped_bits());
+
+        let mut images = Vec::new();
+        let bar = output::progress("classifying", args.images.len() as u64);
+        let classified = bar.wrap_iter(args.images.iter()).try_for_each(|image| {
+            let logits = classifier.logits(&classifier.input(image)?)?;
+            images.push(bar.suspend(|| classifier.answer(image, &logits))?);
+            Ok(())
+        });
+        drop(bar);
+        // Damage beyond repair is a result too, and its counts are printed before its error.
+        if !matches!(classified, Ok(()) | Err(Error::Integrity(_))) {
+            return classified.map(|()| Outcome::Done);
+        }
+
+        let stats = classifier.guard().map(Guarded::stats).unwrap_or_default();
+        let document = Document {
+            images,
+            injected,
+            repaired: stats.repaired,
+            approximate: stats.approximate,
+            unrecoverable: stats.unrecoverable,
+        };
+        out.result(&document, || text(&document, args.policy))?;
+        classified?;
+        Ok(if stats.unrecoverable == 0 { Outcome::Done } else { Outcome::Damaged })
+    }
+
+    fn config(args: &Args) -> Result<Option<Config>> {
+        let policy = match args.policy {
+            Guarding::Off => return Ok(None),
+            Guarding::Zscore => Policy::ZScore,
+            Guarding::Exact => Policy::Exact,
+        };
+        let mut config = Config::default()
+            .policy(policy)
+            .statistics(args.statistics)
+            .on_failure(args.on_failure);
+        if let Some(threshold) = args.threshold {
+            config = config.threshold(threshold);
+        }
+        config.validate()?;
+        Ok(Some(config))
+    }
+
+    fn text(document: &Document, policy: Guarding) -> String {
+        let Document { images, injected, repaired, approximate, unrecoverable } = document;
+        let mut text = String::new();
+        if !images.is_empty() {
+            let mut table = Table::new(["image", "score", "class", "label"]).right([1, 2]);
+            for Answer { path, class, label, score } in images {
+                if score.is_nan() {
+                    table.row([path, "NaN", "-", "the model's output is not a number"]);
+                } else {
+                    table.row([path, &format!("{:.1}%", 100.0 * score), &class.to_string(), label]);
+                }
+            }
+            text = format!("{table}\n");
+        }
+        text += &format!("bits flipped: {injected}; ");
+        match policy {
+            Guarding::Off => text + "no guard",
+            _ => format!(
+                "{text}weights repaired: {repaired} exactly, {approximate} approximately; \
+                 tiles beyond repair: {unrecoverable}"
+            ),
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! The adapter for tch: turns a module's tensors into regions, keeps their memory alive, and runs
+//! the guard around each forward.
+
+mod failure;
+mod guarded;
+pub(crate) mod libtorch;
+mod network;
+mod replaced;
+mod weights;
+
+pub use guarded::Guarded;
+#[cfg(feature = "cli")]
+pub(crate) use {failure::catch, network::Network};
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Locks a mutex even if a forward panicked under it: the tensors inside are none the worse.
+fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,77 @@
+//! The `bitmend` program as a user runs it.
+
+#[cfg(feature = "torch")]
+mod hub;
+#[cfg(feature = "torch")]
+mod images;
+#[cfg(feature = "torch")]
+mod models;
+#[cfg(feature = "torch")]
+mod python;
+
+use std::ffi::OsStr;
+use std::process::{Command, Stdio};
+
+use serde_json::Value;
+
+fn bitmend(args: impl IntoIterator<Item: AsRef<OsStr>>) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_bitmend"));
+    // Cargo sets it for tests, and the program must find libtorch without it.
+    command.args(args).env_remove("LD_LIBRARY_PATH");
+    command
+}
+
+/// The JSON document and the stderr of a command that must exit with `code`.
+#[track_caller]
+fn json(command: &mut Command, code: i32) -> (Value, String) {
+    let output = command.arg("--json").output().unwrap();
+    let stderr = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(code), "{stderr}");
+    (serde_json::from_slice(&output.stdout).unwrap(), stderr)
+}
+
+/// Checks that a command prints only one error line, which holds `cause`, and exits with 2.
+#[track_caller]
+fn refuses(command: &mut Command, cause: &str) {
+    let output = command.output().unwrap();
+    let stderr = String::from_utf8(output.stderr).unwrap();
+    let lines: Vec<_> = stderr.lines().filter(|line| !line.starts_with("downloading ")).collect();
+    assert!(matches!(lines[..], [line] if line.starts_with("error: ")), "{command:?}: {stderr}");
+    assert!(lines[0].contains(cause) && !lines[0].contains('\x1b'), "{command:?}: {stderr}");
+    assert_eq!((output.status.code(), &output.stdout[..]), (Some(2), &[][..]), "{stderr}");
+}
+
+#[test]
+fn bad_usage_is_one_line() {
+    refuses(&mut bitmend(["run"]), "<IMAGE>");
+    refuses(&mut bitmend(["run", "--polcy", "off", "a.png"]), "--policy");
+    refuses(&mut bitmend(["run", "--policy", "\x1b[2J\n", "a.png"]), "off, zscore, exact");
+    refuses(&mut bitmend(["run", "--fault", "ber=lots", "a.png"]), "ber=lots");
+    refuses(&mut bitmend(["run", "--device", "tpu", "a.png"]), "cpu, cuda or cuda:N");
+}
+
+#[cfg(not(feature = "torch"))]
+#[test]
+fn without_libtorch_the_model_commands_say_how_to_get_it() {
+    refuses(&mut bitmend(["demo"]), "scripts/bitmend demo");
+    refuses(&mut bitmend(["run", "a.png"]), "--features torch");
+}
+
+#[test]
+fn doctor_passes_its_self_test() {
+    let (findings, _) = json(&mut bitmend(["doctor"]), 0);
+    assert_eq!(findings["self_test"]["passed"], true);
+    let version = findings["torch"]["version"].as_str();
+    assert_eq!(
+        version.is_some_and(|version| version.starts_with("2.11.")),
+        cfg!(feature = "torch")
+    );
+}
+
+#[test]
+fn a_closed_pipe_is_no_error() {
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let output = bitmend(["doctor"]).stdout(writer).stderr(Stdio::piped()).output().unwrap();
+    assert_eq!((output.status.code(), &output.stderr[..]), (Some(0), &[][..]));
+}
