@@ -1,0 +1,98 @@
+# shellcheck shell=bash
+# The set-up that scripts/bitmend, scripts/test and .ci/run share. Source it, then call what you
+# need. All that it installs goes into .deps/, which git ignores, and all that it says to stderr.
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+VENV=$ROOT/.deps/venv
+# The release that the tch in Cargo.toml was generated from.
+TORCH_VERSION=2.11.0
+
+say() { printf '%s\n' "$*" >&2; }
+fail() { say "error: $*"; exit 2; }
+step() { say; say "== $* [${SECONDS}s]"; }
+
+need() { command -v "$1" >/dev/null || fail "$1 is not installed; $2"; }
+
+# Sets PYTHON to the interpreter of .deps/venv, which it creates if need be.
+need_venv() {
+    PYTHON=$VENV/bin/python
+    [ -x "$VENV/bin/pip" ] && return
+    need python3 "Python 3.10 or later is needed to install torch"
+    python3 -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
+        fail "torch $TORCH_VERSION needs Python 3.10 or later, and python3 is $(python3 -V)"
+    python3 -m venv "$VENV" >&2 || fail "cannot create $VENV; on Debian, install python3-venv"
+}
+
+# need_python_packages MODULE:REQUIREMENT... installs into .deps/venv those that are not there.
+need_python_packages() {
+    need_venv
+    local package missing=()
+    for package in "$@"; do
+        [ -n "$(module_folder "$PYTHON" "${package%%:*}")" ] || missing+=("${package#*:}")
+    done
+    [ ${#missing[@]} -eq 0 ] && return
+    say "Installing ${missing[*]} from PyPI into .deps/venv"
+    "$PYTHON" -m pip install --quiet "${missing[@]}" >&2 || fail "cannot install ${missing[*]}"
+}
+
+# Prints the folder of a Python package, if it is installed, without importing it.
+module_folder() {
+    "$1" -c 'import importlib.util, os, sys
+print(os.path.dirname(importlib.util.find_spec(sys.argv[1]).origin))' "$2" 2>/dev/null || true
+}
+
+# Prints the major and minor version of the libtorch in a folder, if there is one.
+libtorch_version() {
+    local headers=$1/include/torch
+    cat "$headers/headeronly/version.h" "$headers/csrc/api/include/torch/version.h" 2>/dev/null |
+        awk '$1 == "#define" { value[$2] = $3 }
+             END { if ("TORCH_VERSION_MAJOR" in value)
+                       print value["TORCH_VERSION_MAJOR"] "." value["TORCH_VERSION_MINOR"] }' || true
+}
+
+is_libtorch() { [ -n "$1" ] && [ "$(libtorch_version "$1")" = "${TORCH_VERSION%.*}" ]; }
+
+# Installs torch in .deps/venv: the CPU-only build, unless there is an NVIDIA GPU to use.
+install_torch() {
+    need_venv
+    local install=("$PYTHON" -m pip install --no-compile "torch==$TORCH_VERSION")
+    local cpu_index=https://download.pytorch.org/whl/cpu
+    local size="about 2.7 GB to download with its CUDA libraries, 4.5 GB on disk"
+    if [ "$(uname)" != Linux ]; then
+        size="about 100 MB to download"
+    elif ! nvidia-smi -L >/dev/null 2>&1 &&
+        "$PYTHON" -m pip index versions torch --index-url $cpu_index --retries 0 --timeout 5 \
+            2>/dev/null | grep -q "$TORCH_VERSION+cpu"; then
+        say "Installing torch $TORCH_VERSION, CPU only, from download.pytorch.org into .deps/venv" \
+            "(about 200 MB to download)"
+        "${install[@]}" --index-url $cpu_index >&2 && return
+    fi
+    say "Installing torch $TORCH_VERSION from PyPI into .deps/venv ($size)"
+    "${install[@]}" >&2 || fail "cannot install torch $TORCH_VERSION; set LIBTORCH to a copy of it"
+}
+
+# Exports LIBTORCH: the user's, the one installed here before, the current Python's, the system's,
+# or else a new one.
+need_libtorch() {
+    need cargo "get Rust from https://rustup.rs"
+    local compiler=${CXX:-c++} folder
+    need "${compiler%% *}" "tch needs a C++ compiler (on Debian, g++)"
+    # It would override LIBTORCH, and the current Python's torch is looked at below.
+    unset LIBTORCH_USE_PYTORCH
+    if [ -n "${LIBTORCH:-}" ] && ! is_libtorch "$LIBTORCH"; then
+        folder=$(libtorch_version "$LIBTORCH")
+        say "warning: ignoring LIBTORCH, which holds ${folder:-no libtorch};" \
+            "this tch needs libtorch ${TORCH_VERSION%.*}"
+    fi
+    for folder in "${LIBTORCH:-}" "$(module_folder "$VENV/bin/python" torch)" \
+        "$(module_folder python3 torch)" /usr ""; do
+        is_libtorch "$folder" && break
+    done
+    if [ -z "$folder" ]; then
+        install_torch
+        folder=$(module_folder "$PYTHON" torch)
+    fi
+    # One spelling of the path, since tch's C++ is compiled again whenever it changes.
+    LIBTORCH=$(cd "$folder" && pwd -P)
+    export LIBTORCH
+}
