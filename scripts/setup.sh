@@ -96,3 +96,18 @@ need_libtorch() {
     LIBTORCH=$(cd "$folder" && pwd -P)
     export LIBTORCH
 }
+
+# Builds the wheel into target/wheels and installs it in target/python, which goes on PYTHONPATH.
+# It stays out of .deps/venv, so that a stale build is never what gets tested.
+need_wheel() {
+    need cargo "get Rust from https://rustup.rs"
+    need_venv
+    [ -n "$(module_folder "$PYTHON" torch)" ] || install_torch
+    need_python_packages maturin:maturin
+    rm -rf "$ROOT/target/wheels" "$ROOT/target/python"
+    (cd "$ROOT" && "$VENV/bin/maturin" build --locked --profile "${BITMEND_PROFILE:-dev}" \
+        --interpreter "$PYTHON" --out target/wheels >&2) || fail "the wheel's build failed"
+    "$PYTHON" -m pip install --quiet --disable-pip-version-check --no-deps \
+        --target "$ROOT/target/python" "$ROOT"/target/wheels/*.whl >&2
+    export PYTHONPATH=$ROOT/target/python
+}

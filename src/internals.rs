@@ -49,6 +49,17 @@ pub fn guard(model: &crate::Guarded) -> &Guard {
     model.core()
 }
 
+/// Notes which process this is, so that a child forked from now on keeps off its thread pools.
+pub fn remember_process() {
+    crate::parallel::forked();
+}
+
+/// The part of an injection that lies in the tensors whose names `keep` accepts.
+pub fn part_of(injection: &crate::Injection, keep: impl Fn(&str) -> bool) -> crate::Injection {
+    let changes = injection.changes().iter().filter(|change| keep(&change.tensor));
+    crate::Injection { changes: changes.cloned().collect() }
+}
+
 /// The addresses from a region's first byte to its last.
 pub fn addresses(region: &Region) -> Range<usize> {
     region.extent()

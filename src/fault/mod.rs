@@ -51,7 +51,7 @@ impl PartialEq for Place {
 /// What [`inject`] changed. Dropping it leaves the damage in place.
 #[derive(Debug, Clone)]
 pub struct Injection {
-    changes: Vec<Change>,
+    pub(crate) changes: Vec<Change>,
 }
 
 impl Injection {

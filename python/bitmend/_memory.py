@@ -1,0 +1,112 @@
+"""One tensor as the core sees it: a region of memory, held so that it cannot be freed."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+FLOATS = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
+_DTYPES = FLOATS | {
+    torch.bool: "bool",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.qint8: "i8",
+    torch.qint32: "i32",
+}
+
+
+class Region(NamedTuple):
+    """What the native module is told of a tensor."""
+
+    name: str
+    address: int
+    axes: tuple[tuple[int, int], ...]
+    """The size and the stride of each."""
+    dtype: str
+    ordinal: int | None
+    """The CUDA device, or None for the host."""
+
+
+def out_of_reach(tensor: Tensor) -> str | None:
+    """Why a tensor is not plain memory that the core can scan, if it is not."""
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return f"is a {type(tensor).__name__}, which keeps its values elsewhere"
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return f"has layout {'nested' if tensor.is_nested else tensor.layout}"
+    if tensor.dtype in (torch.quint4x2, torch.quint2x4):
+        return f"is {tensor.dtype}, which packs several elements into a byte"
+    if not (tensor.is_cpu or (tensor.is_cuda and torch.version.hip is None)):
+        return f"is on {tensor.device}, and only the CPU and NVIDIA GPUs are supported"
+    if not _fits_its_storage(tensor):
+        return "has no memory of its own, or has had it freed"
+    return None
+
+
+def _fits_its_storage(tensor: Tensor) -> bool:
+    try:
+        size = tensor.untyped_storage().nbytes()
+    except RuntimeError:  # The wrappers of torch.func have no storage.
+        return False
+    steps = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    end = (int(tensor.storage_offset()) + steps + 1) * tensor.element_size()
+    return tensor.numel() == 0 or end <= size
+
+
+def _version(tensor: Tensor) -> int | None:
+    try:
+        return tensor._version
+    except RuntimeError:  # Tensors made under inference_mode count no writes.
+        return None
+
+
+class Held:
+    """A tensor, and the memory that it had when this was made."""
+
+    __slots__ = ("memory", "region", "tensor", "version")
+
+    def __init__(self, name: str, tensor: Tensor) -> None:
+        self.tensor = tensor
+        # `.to()` swaps the storage beneath the tensor itself; this alias keeps the old one alive.
+        self.memory = tensor.data
+        self.version = _version(tensor)
+        axes = tuple(zip(tensor.shape, tensor.stride(), strict=True))
+        width = tensor.element_size()
+        if width > 8:
+            axes = (*((n, stride * width // 8) for n, stride in axes), (width // 8, 1))
+        dtype = _DTYPES.get(tensor.dtype, f"u{8 * min(width, 8)}")
+        ordinal = tensor.device.index if tensor.is_cuda else None
+        self.region = Region(name, tensor.data_ptr(), axes, dtype, ordinal)
+
+    def is_there(self) -> bool:
+        """False once the storage itself has moved, as `resize_` and `share_memory_` make it."""
+        return self.memory.data_ptr() == self.region.address and _fits_its_storage(self.memory)
+
+    def is_written(self) -> bool:
+        """Whether torch has recorded a write since."""
+        return _version(self.tensor) != self.version
+
+    def read(self, offset: int, length: int) -> Tensor:
+        """A copy, on the host, of bytes counted from the first element."""
+        start = int(self.memory.storage_offset()) * self.memory.element_size() + offset
+        window = torch.empty(0, dtype=torch.uint8, device=self.memory.device)
+        window.set_(self.memory.untyped_storage(), start, (length,), (1,))
+        return window.to("cpu", copy=True)
+
+
+def ordinals(held: Iterable[Held]) -> list[int]:
+    """The CUDA devices that hold these tensors."""
+    return sorted({h.region.ordinal for h in held if h.region.ordinal is not None})
+
+
+def current_streams(devices: Iterable[int]) -> list[tuple[int, int]]:
+    """Each CUDA device with the raw handle of this thread's current stream on it."""
+    return [(ordinal, torch._C._cuda_getCurrentRawStream(ordinal)) for ordinal in devices]
+
+
+def synchronize(devices: Iterable[int]) -> None:
+    """Waits for all streams: outside a forward the core knows none, yet must see every write."""
+    for ordinal in devices:
+        torch.cuda.synchronize(ordinal)

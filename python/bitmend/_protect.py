@@ -1,0 +1,69 @@
+"""`bitmend.protect`."""
+
+from collections.abc import Callable, Iterable
+from typing import Literal
+
+from torch import nn
+
+from . import _process
+from ._attach import has_method
+from ._census import unwrap
+from ._guard import Guard
+from ._options import Options, Selector, several
+from ._report import Event
+
+
+def protect(
+    model: nn.Module,
+    *,
+    policy: Literal["exact", "zscore"] = "exact",
+    threshold: float = 1000.0,
+    statistics: Literal["sealed", "live"] = "sealed",
+    include: Selector | Iterable[Selector] | None = None,
+    exclude: Selector | Iterable[Selector] | None = None,
+    on_failure: Literal["error", "approximate"] = "error",
+    on_update: Literal["error", "reseal", "repair"] = "error",
+    on_event: Callable[[Event], object] | None = None,
+    methods: str | Iterable[str] | None = None,
+) -> Guard:
+    """Seals the model's parameters and buffers, and from now on scans them before each forward.
+
+    A model has one guard: calling this again returns the same one, with the options now given.
+
+    Args:
+        model: Any module, on the CPU or on CUDA. It may be scripted, traced, compiled, or wrapped
+            in `DataParallel`.
+        policy: `exact` sees any change and repairs it bit for bit. `zscore` sees outliers, NaN and
+            Inf in float tensors, and repairs their exponents approximately.
+        threshold: The z-score, |w - median| / MAD, over which a value is an outlier.
+        statistics: `live` recomputes median and MAD on every scan, for policy `zscore`.
+        include: Guards only these: patterns for a tensor's whole name, with `*` and `?`, or types
+            of module.
+        exclude: Leaves these out, included or not.
+        on_failure: For damage beyond repair, `error` raises `IntegrityError` on every forward
+            until the weights are reloaded; `approximate` repairs its outliers and goes on.
+        on_update: For a change that torch recorded but nobody declared, `error` raises
+            `WeightsChanged`, `reseal` accepts it, and `repair` treats it as a fault.
+        on_event: Called with an `Event` for each wrong element that a scan finds.
+        methods: Methods to guard besides `forward`, `generate` and `forward_features`.
+    """
+    model, wrappers = unwrap(model)
+    options = Options(
+        policy=policy,
+        threshold=threshold,
+        statistics=statistics,
+        on_failure=on_failure,
+        on_update=on_update,
+        include=several(include),
+        exclude=several(exclude),
+        methods=several(methods),
+        on_event=on_event,
+    )
+    for name in options.methods:
+        if not has_method(model, name):
+            raise ValueError(f"methods: {type(model).__name__} has no method {name!r}")
+    with _process.lock:
+        known = [guard for guard, its_model in _process.guards() if its_model is model]
+        guard = known[0] if known else Guard(model, options)
+    guard._configure(options, wrappers)
+    return guard

@@ -1,0 +1,146 @@
+"""What the guard tells its user: reports, totals, coverage, errors and warnings.
+
+The native module builds these classes by position, so it depends on the order of their fields.
+"""
+
+import sys
+import warnings
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """One wrong element."""
+
+    tensor: str
+    """The tensor's name; for tied tensors, the first one."""
+    index: int
+    """The element's index in the flattened tensor, whatever its layout in memory."""
+    old_bits: int
+    """The bits as found."""
+    new_bits: int
+    """The bits written, or that a repair would write."""
+    z: float | None
+    """|found - median| / MAD; infinite for NaN and Inf, and None for integers."""
+    tier: Literal["code", "parity", "exponent"] | None
+    """What repaired it, or None if it was left as found. Only `exponent` is approximate."""
+
+
+@dataclass(frozen=True, slots=True)
+class Damage:
+    """A range of a tensor's memory that holds damage, in bytes from its first element."""
+
+    tensor: str
+    offset: int
+    len: int
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """What one scan found and did."""
+
+    clean: bool
+    """True if nothing was wrong, in the weights or in the guard's check data."""
+    repaired: int
+    """Elements restored bit for bit."""
+    approximate: int
+    """Elements that may differ from the sealed ones, although the forward goes ahead."""
+    check_data: int
+    """Entries of the guard's own check data that were found damaged."""
+    events: tuple[Event, ...]
+    """One for each wrong element, up to 65,536 a device. The counts have no limit."""
+    damaged: tuple[Damage, ...]
+    """Damage that is still there, and whose wrong elements are not known."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """Totals over the guard's life. Resealing keeps them."""
+
+    scans: int
+    repaired: int
+    """Elements restored bit for bit."""
+    approximate: int
+    """Elements that became approximate."""
+    unrecoverable: int
+    """Tiles given up. A tile counts again only when it changes again."""
+
+
+@dataclass(frozen=True, slots=True)
+class TensorCoverage:
+    """One guarded tensor. Integers have no median or MAD."""
+
+    name: str
+    dtype: str
+    count: int
+    median: float | None
+    mad: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Coverage:
+    """What the guard covers, and at what cost in memory."""
+
+    protected_bytes: int
+    """Bytes guarded; memory that tensors share counts once."""
+    overhead_bytes: int
+    """Bytes of check data and descriptors."""
+    tensors: tuple[TensorCoverage, ...] = field(repr=False)
+    skipped: dict[str, str]
+    """What is not guarded, each with the reason."""
+    suspects: dict[str, str]
+    """The tensors that already looked flipped when they were sealed, each with the reason."""
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """One element that an injection changed."""
+
+    tensor: str
+    index: int
+    old_bits: int
+    new_bits: int
+
+
+class IntegrityError(RuntimeError):
+    """Damage that was not repaired before the weights were needed."""
+
+    damaged: tuple[Damage, ...]
+    """Where the damage is."""
+    retryable: bool
+    """True if the weights are whole again and only this forward's answer was thrown away."""
+
+    # Unpickling passes only the message, and then restores the attributes.
+    def __init__(
+        self, message: str, damaged: tuple[Damage, ...] = (), retryable: bool = False
+    ) -> None:
+        super().__init__(message)
+        self.damaged, self.retryable = damaged, retryable
+
+
+class WeightsChanged(RuntimeError):
+    """An update that torch recorded, but that nobody declared to the guard."""
+
+    tensor: str
+    """The first tensor found changed."""
+
+    def __init__(self, message: str, tensor: str = "") -> None:
+        super().__init__(message)
+        self.tensor = tensor
+
+
+# Tracebacks and pickles show the public names.
+IntegrityError.__module__ = WeightsChanged.__module__ = "bitmend"
+
+_NOT_THE_USER = {"bitmend", "contextlib", "copy", "pickle", "torch"}
+
+
+def warn(message: str) -> None:
+    """Warns at the user's own line, however deep in torch or in this package the call is."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USER:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(f"bitmend: {message}", stacklevel=level)

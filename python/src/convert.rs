@@ -1,0 +1,96 @@
+//! Values across the boundary: regions come in; reports and errors go out, as instances of the
+//! package's own classes.
+
+use std::ptr::with_exposed_provenance_mut;
+
+use bitmend::{
+    Change, Coverage, DType, Damage, Device, Error, Event, Region, Report, Stats, TensorCoverage,
+};
+use pyo3::call::PyCallArgs;
+use pyo3::exceptions::{PyOSError, PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+type Object<'py> = PyResult<Bound<'py, PyAny>>;
+
+/// A `bitmend._memory.Region`.
+#[derive(FromPyObject)]
+pub struct Described {
+    name: String,
+    address: usize,
+    axes: Vec<(usize, usize)>,
+    dtype: String,
+    /// The CUDA device, or `None` for the host.
+    ordinal: Option<usize>,
+}
+
+pub fn regions(described: Vec<Described>) -> PyResult<Vec<Region>> {
+    let region = |Described { name, address, axes, dtype, ordinal }| {
+        let known = DType::ALL.iter().find(|known| known.name() == dtype);
+        let dtype = known.ok_or_else(|| PyValueError::new_err(format!("unknown dtype {dtype}")))?;
+        let region = Region::strided(name, with_exposed_provenance_mut(address), axes, *dtype);
+        Ok(region.on(ordinal.map_or(Device::Cpu, Device::Cuda)))
+    };
+    described.into_iter().map(region).collect()
+}
+
+fn make<'py>(py: Python<'py>, class: &str, fields: impl PyCallArgs<'py>) -> Object<'py> {
+    py.import("bitmend._report")?.getattr(class)?.call1(fields)
+}
+
+/// The tuple of `items`, each converted.
+pub fn each<'py, T>(
+    py: Python<'py>,
+    items: &[T],
+    convert: fn(Python<'py>, &T) -> Object<'py>,
+) -> PyResult<Bound<'py, PyTuple>> {
+    PyTuple::new(py, items.iter().map(|item| convert(py, item)).collect::<PyResult<Vec<_>>>()?)
+}
+
+pub fn event<'py>(py: Python<'py>, e: &Event) -> Object<'py> {
+    let tier = e.tier.map(|tier| tier.to_string());
+    make(py, "Event", (&e.tensor, e.index, e.old_bits, e.new_bits, e.z, tier))
+}
+
+pub fn change<'py>(py: Python<'py>, c: &Change) -> Object<'py> {
+    make(py, "Change", (&c.tensor, c.index, c.old_bits, c.new_bits))
+}
+
+fn damage<'py>(py: Python<'py>, d: &Damage) -> Object<'py> {
+    make(py, "Damage", (&d.tensor, d.offset, d.len))
+}
+
+pub fn report<'py>(py: Python<'py>, r: &Report) -> Object<'py> {
+    let (events, damaged) = (each(py, &r.events, event)?, each(py, &r.damaged, damage)?);
+    make(py, "Report", (r.clean, r.repaired, r.approximate, r.check_data, events, damaged))
+}
+
+pub fn stats<'py>(py: Python<'py>, s: &Stats) -> Object<'py> {
+    make(py, "Stats", (s.scans, s.repaired, s.approximate, s.unrecoverable))
+}
+
+fn tensor<'py>(py: Python<'py>, t: &TensorCoverage) -> Object<'py> {
+    make(py, "TensorCoverage", (&t.name, t.dtype.name(), t.count, t.median, t.mad))
+}
+
+pub fn coverage<'py>(py: Python<'py>, c: &Coverage) -> Object<'py> {
+    let tensors = each(py, &c.tensors, tensor)?;
+    make(py, "Coverage", (c.protected_bytes, c.overhead_bytes, tensors, &c.skipped, &c.suspects))
+}
+
+pub fn error(error: Error) -> PyErr {
+    let message = error.to_string();
+    let raise = |made: Object<'_>| made.map_or_else(|failure| failure, PyErr::from_value);
+    match error {
+        Error::Integrity(e) => Python::attach(|py| {
+            let damaged = each(py, &e.damaged, damage);
+            raise(damaged.and_then(|d| make(py, "IntegrityError", (message, d, e.retryable))))
+        }),
+        Error::WeightsChanged(e) => {
+            Python::attach(|py| raise(make(py, "WeightsChanged", (message, e.tensor))))
+        }
+        Error::Invalid(_) => PyValueError::new_err(message),
+        Error::File { .. } => PyOSError::new_err(message),
+        _ => PyRuntimeError::new_err(message),
+    }
+}

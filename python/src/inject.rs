@@ -1,0 +1,38 @@
+//! The core's fault injector, as `bitmend.inject` drives it.
+
+use std::collections::HashSet;
+
+use bitmend::internals;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use crate::convert::{self, Described};
+use crate::unlocked;
+
+#[pyclass(frozen, module = "bitmend._native")]
+pub struct Injection(bitmend::Injection);
+
+#[pymethods]
+impl Injection {
+    #[new]
+    fn new(py: Python<'_>, regions: Vec<Described>, fault: &str, seed: u64) -> PyResult<Self> {
+        let regions = convert::regions(regions)?;
+        // SAFETY: the caller holds the storage of each region.
+        unlocked::run(py, || unsafe { bitmend::inject(&regions, &fault.parse()?, seed) }).map(Self)
+    }
+
+    fn changes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        convert::each(py, self.0.changes(), convert::change)
+    }
+
+    fn flipped_bits(&self) -> u64 {
+        self.0.flipped_bits()
+    }
+
+    /// Undoes the changes to these tensors.
+    fn undo(&self, py: Python<'_>, tensors: HashSet<String>) -> PyResult<()> {
+        let part = internals::part_of(&self.0, |tensor| tensors.contains(tensor));
+        // SAFETY: the caller names only tensors whose storage it holds, and has seen not to move.
+        unlocked::run(py, || unsafe { part.undo() })
+    }
+}

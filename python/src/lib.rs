@@ -1,0 +1,46 @@
+//! `bitmend._native`: the core's guard, injector and command, for the Python package.
+//!
+//! It links no libtorch. Python passes addresses and streams, and keeps the memory alive, so
+//! nothing here is safe to call except through that package.
+
+mod convert;
+mod guard;
+mod inject;
+mod unlocked;
+mod watch;
+
+use std::ffi::OsString;
+use std::io::Write;
+
+use pyo3::prelude::*;
+
+/// Runs the `bitmend` command, and returns its exit code.
+#[pyfunction]
+fn main(py: Python<'_>, args: Vec<OsString>) -> u8 {
+    py.detach(|| {
+        let code = bitmend::cli::main(args);
+        // Rust's runtime, which would flush at exit, is not the one that runs this process.
+        let _ = std::io::stdout().flush();
+        code
+    })
+}
+
+/// The core's `WeightsChanged` about `tensor`, ready to raise.
+#[pyfunction]
+fn weights_changed(tensor: String, change: String) -> PyErr {
+    convert::error(bitmend::WeightsChanged::new(tensor, change).into())
+}
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    bitmend::internals::remember_process();
+    unlocked::make_forks_wait()?;
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<guard::Guard>()?;
+    module.add_class::<guard::Pending>()?;
+    module.add_class::<guard::Update>()?;
+    module.add_class::<inject::Injection>()?;
+    module.add_class::<watch::Watch>()?;
+    module.add_function(wrap_pyfunction!(main, module)?)?;
+    module.add_function(wrap_pyfunction!(weights_changed, module)?)
+}

@@ -1,0 +1,88 @@
+"""Small models, and faults and comparisons that owe nothing to Bitmend: NumPy does both."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Net(nn.Module):
+    """Has buffers of two dtypes, a tensor of several tiles, and more than one way in."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 8, 3)
+        self.bn = nn.BatchNorm2d(8)
+        self.fc = nn.Linear(8 * 6 * 6, 256)
+
+    def forward_features(self, x):
+        return self.bn(self.conv(x)).relu().flatten(1)
+
+    def forward(self, x):
+        return self.fc(self.forward_features(x))
+
+    def generate(self, x, steps=3):
+        return [self(x) for _ in range(steps)]
+
+    def embed(self, x):
+        return self.conv(x)
+
+
+def tensors(model):
+    return dict(chain(model.named_parameters(), model.named_buffers()))
+
+
+def bits(tensor):
+    """A NumPy view of a host tensor's bit patterns. torch records no write through it."""
+    view = tensor.detach().view(INTEGERS[tensor.element_size()]).numpy()
+    return view.view(f"u{tensor.element_size()}")
+
+
+def flip(tensor, index=0, bit=None):
+    """Flips a bit, by default the exponent's highest, of an element of the flattened tensor."""
+    view = bits(tensor)
+    bit = 8 * view.itemsize - 2 if bit is None else bit
+    view[np.unravel_index(index, view.shape)] ^= view.dtype.type(1 << bit)
+
+
+def ruin(tensor):
+    """Changes low bits of every element: beyond repair in a tensor of 192 KiB or more."""
+    view = bits(tensor)
+    view ^= np.random.default_rng(0).integers(1, 8, view.shape, view.dtype)
+
+
+def snapshot(model):
+    return {name: bits(t.detach().cpu()).copy() for name, t in tensors(model).items()}
+
+
+def differences(model, kept):
+    """The names of the tensors that are not, bit for bit, as in a snapshot."""
+    now = snapshot(model)
+    assert now.keys() == kept.keys()
+    return [name for name in kept if not np.array_equal(now[name], kept[name])]
+
+
+def cloned_state(model):
+    return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+
+def python(code, *args, timeout=120):
+    """Runs a program in a new interpreter that can import this module, and returns its output."""
+    path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code), *map(str, args)],
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        env=os.environ | {"PYTHONPATH": path},
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
