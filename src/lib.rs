@@ -1,4 +1,10 @@
-//! Bitmend keeps a deployed model's weights intact.
+//! Bitmend keeps a deployed model's weights intact. Before each forward it scans them in one pass,
+//! repairs what flipped, and reports it.
+//!
+//! - `Guarded` (feature `torch`) wraps a tch module.
+//! - [`Guard`] guards [`Region`]s of raw memory, for any other engine.
+//! - [`Config`] holds the options; the first to choose is the [`Policy`].
+//! - [`inject`] applies a [`Fault`], to test a guard or a model.
 
 mod backend;
 #[cfg(feature = "cli")]
