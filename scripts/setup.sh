@@ -6,6 +6,8 @@ ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 VENV=$ROOT/.deps/venv
 # The release that the tch in Cargo.toml was generated from.
 TORCH_VERSION=2.11.0
+# shellcheck disable=SC2034
+TORCHVISION_VERSION=0.26.0
 
 say() { printf '%s\n' "$*" >&2; }
 fail() { say "error: $*"; exit 2; }

@@ -93,6 +93,9 @@ class Attachment:
 
         @run_eagerly
         def guarded(*args: Any, **kwargs: Any) -> Any:
+            # torch.compile follows this test, so a nested entry point does not break its graph.
+            if thread.inside:
+                return call(original, args, kwargs)
             scan = begin()
             if scan is None:
                 return call(original, args, kwargs)

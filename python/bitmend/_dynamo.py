@@ -16,8 +16,8 @@ from torch._dynamo.eval_frame import skip_code
 F = TypeVar("F", bound=Callable[..., Any])
 
 _REASON = (
-    "Bitmend scans the weights outside the graph. For fullgraph=True, protect the outermost "
-    "module, and do so before compiling it"
+    "Bitmend scans the weights outside the graph. For fullgraph=True, compile the outermost "
+    "module, and pass what torch.compile returns to protect()"
 )
 _EXPLAINED = (
     {"reason": _REASON} if "reason" in inspect.signature(torch.compiler.disable).parameters else {}

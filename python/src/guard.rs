@@ -136,6 +136,11 @@ impl Guard {
         unlocked::run(py, || unsafe { self.core.finish_update(update, regions) })
     }
 
+    /// For benchmarks: reads the weights as a scan does, and does nothing with them.
+    fn bare_read(&self, py: Python<'_>) -> PyResult<u64> {
+        unlocked::run(py, || Ok(bitmend::internals::bare_read(&self.core)))
+    }
+
     fn detach(&self, py: Python<'_>) -> PyResult<()> {
         unlocked::run(py, || {
             self.core.detach();

@@ -31,6 +31,12 @@ fn weights_changed(tensor: String, change: String) -> PyErr {
     convert::error(bitmend::WeightsChanged::new(tensor, change).into())
 }
 
+/// How many threads scan host memory, and whose they are.
+#[pyfunction]
+fn scan_threads() -> String {
+    bitmend::internals::cpu_summary().threads
+}
+
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     bitmend::internals::remember_process();
@@ -42,5 +48,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<inject::Injection>()?;
     module.add_class::<watch::Watch>()?;
     module.add_function(wrap_pyfunction!(main, module)?)?;
+    module.add_function(wrap_pyfunction!(scan_threads, module)?)?;
     module.add_function(wrap_pyfunction!(weights_changed, module)?)
 }
