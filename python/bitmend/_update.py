@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ._census import Census
+from ._memory import out_of_reach
 from ._report import Damage
 
 
@@ -54,7 +55,7 @@ def supplied(census: Census, state_dict: Mapping[str, Any], prefix: str) -> set[
         if (
             isinstance(value, Tensor)
             and value.shape == held.memory.shape
-            and not (value.layout == torch.strided and value.data_ptr() == held.region.address)
+            and not (out_of_reach(value) is None and value.data_ptr() == held.region.address)
         ):
             names.update(census.names[id(held.tensor)])
     return names

@@ -99,7 +99,7 @@ def test_threads_on_their_own_streams(net, x):
 
     def serve(_):
         with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
-            return all([torch.allclose(net(x), expected, atol=1e-3) for _ in range(50)])
+            return all(torch.allclose(net(x), expected, atol=1e-3) for _ in range(50))
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(serve, range(4)))

@@ -30,10 +30,14 @@ def test_threads_get_right_answers_and_each_fault_is_repaired_once(net, x):
     barrier = threading.Barrier(threads, action=damage, timeout=60)
 
     def serve(_):
-        return all([barrier.wait() >= 0 and torch.equal(net(x), expected) for _ in range(rounds)])
+        right = 0
+        for _ in range(rounds):
+            barrier.wait()
+            right += torch.equal(net(x), expected)
+        return right
 
     with ThreadPoolExecutor(threads) as pool:
-        assert all(pool.map(serve, range(threads)))
+        assert list(pool.map(serve, range(threads))) == [rounds] * threads
     assert guard.stats.scans == threads * rounds
     assert guard.stats.repaired == len(events) == 15 * rounds
     assert not differences(net, kept)
