@@ -113,3 +113,18 @@ need_wheel() {
         --target "$ROOT/target/python" "$ROOT"/target/wheels/*.whl >&2
     export PYTHONPATH=$ROOT/target/python
 }
+
+# Lets $PYTHON import torch: the package that LIBTORCH is, if it can, to spare a second download.
+need_python_torch() {
+    need_libtorch
+    need_venv
+    is_libtorch "$(module_folder "$PYTHON" torch)" && return
+    if [ -f "$LIBTORCH/__init__.py" ]; then
+        local link
+        link=$("$PYTHON" -c 'import site; print(site.getsitepackages()[0])')/libtorch.pth
+        dirname "$LIBTORCH" >"$link"
+        "$PYTHON" -c 'import torch' 2>/dev/null && return
+        rm "$link"
+    fi
+    install_torch
+}
