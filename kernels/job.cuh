@@ -1,0 +1,54 @@
+// What the host and the kernels tell each other. src/backend/cuda/job.rs declares the same structs.
+
+#pragma once
+
+#include "floats.cuh"
+
+// The one argument of every kernel.
+struct Job {
+    // The address of the tables. A captured launch has none, and asks the control block instead.
+    u64 base, control, token;
+    // `Format`. These and the next line's offsets count 64-bit words from the base.
+    u64 spans, weight_tiles, parity_bytes, record_words, digests, records[3], codes;
+    u64 status, lost, dirty, hints, log, log_capacity;
+    // The tiles to work on.
+    u64 first_tile, end_tile;
+    // Zero for a scan that only looks.
+    u64 repair;
+    // What these hold is up to each kernel.
+    u64 scratch, groups, step;
+    Bounds bounds;
+};
+
+// Counters that only grow, and then two words that the host writes.
+struct Status {
+    u64 repaired, approximate, check_data, logged;
+    // Tiles that became lost or changed while lost; tiles that stopped being lost.
+    u64 failures, recovered;
+    // Votes on a record that no copy won.
+    u64 broken;
+    // Tiles of weights that scans left damaged for the forward behind them: launched, and replayed.
+    u64 exposed, replays_exposed;
+    // What `logged` was when the log was last emptied.
+    u64 log_start;
+    u64 answer;
+};
+
+enum Tier : u32 { UNWRITTEN, CODE, PARITY, EXPONENT };
+
+// One wrong element. `place` is tile << 32 | offset in the tile << 8 | tier.
+struct Entry {
+    u64 place, old_bits, new_bits;
+};
+
+// Until the host reads them, `max` is a rank and `min` the complement of one, so all start at zero.
+struct Summary {
+    u64 finite, nan, positive_inf, negative_inf, min, max, median, mad;
+};
+
+constexpr u32 BUCKETS = 256;
+
+// The state of one group's radix select.
+struct Selection {
+    u64 dtype, prefix, position, counts[BUCKETS];
+};
