@@ -50,7 +50,8 @@ impl Error {
 pub struct IntegrityError {
     /// Where the damage is.
     pub damaged: Vec<Damage>,
-    /// True if the weights are whole again and only this forward's answer must be thrown away.
+    /// True if the damage has been dealt with since, so that only this forward's answer must be
+    /// thrown away. Run the forward again.
     pub retryable: bool,
     cause: Cause,
 }
@@ -62,11 +63,13 @@ pub(crate) enum Cause {
     ReadOnly,
     /// All three copies of a descriptor or of the seed are gone, so no weight can be checked.
     TablesLost,
+    /// A GPU ran the forward before the host could apply tiers 2 and 3.
+    Overtaken,
 }
 
 impl IntegrityError {
     pub(crate) fn new(cause: Cause, damaged: Vec<Damage>) -> Self {
-        Self { damaged, retryable: false, cause }
+        Self { damaged, retryable: cause == Cause::Overtaken, cause }
     }
 }
 
@@ -77,6 +80,8 @@ impl fmt::Display for IntegrityError {
             Cause::BeyondRepair => "damage beyond repair in ",
             Cause::ReadOnly => "damage in read-only memory, which cannot be repaired, in ",
             Cause::TablesLost => "the guard's own tables are destroyed, so it cannot vouch for ",
+            Cause::Overtaken if self.damaged.is_empty() => "this forward may have run on damage",
+            Cause::Overtaken => "this forward ran on damage in ",
         })?;
         for (i, damage) in self.damaged.iter().take(SHOWN).enumerate() {
             write!(f, "{}{damage}", if i == 0 { "" } else { ", " })?;
@@ -84,7 +89,12 @@ impl fmt::Display for IntegrityError {
         if self.damaged.len() > SHOWN {
             write!(f, " and {} more", self.damaged.len() - SHOWN)?;
         }
-        f.write_str("; reload the weights. A change made on purpose belongs inside updating()")
+        f.write_str(if self.retryable {
+            "; the guard has since dealt with it, so run the forward again"
+        } else {
+            "; reload the weights"
+        })?;
+        f.write_str(". A change made on purpose belongs inside updating()")
     }
 }
 

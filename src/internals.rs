@@ -6,6 +6,7 @@ use std::ptr::with_exposed_provenance_mut;
 pub use crate::backend::Engine;
 pub use crate::backend::cpu::Isa;
 use crate::backend::cpu::Team;
+pub use crate::backend::cuda::{CudaDevice, CudaSummary, cuda_summary};
 use crate::backend::memory;
 use crate::{Config, DType, Device, Guard, Policy, Region, Result};
 
@@ -97,6 +98,16 @@ pub fn bare_read(guard: &Guard) -> u64 {
         seal.shards.iter_mut().try_fold(0, |sum, shard| Ok(sum ^ shard.backend.bare_read()?))
     });
     read.expect("a bare read needs a guard that can scan")
+}
+
+/// Queues the scan kernel alone, or with `bare` a kernel that only reads, so that it can be timed.
+pub fn enqueue_pass(guard: &Guard, stream: crate::Stream, bare: bool) -> Result<()> {
+    guard.with_seal(|seal| {
+        let shards = seal.shards.iter_mut().filter(|shard| shard.layout.device == stream.device);
+        let mut queues = shards.filter_map(|shard| shard.backend.queue());
+        // SAFETY: whoever made the `Stream` vouched for it.
+        queues.try_for_each(|queue| unsafe { queue.enqueue_pass(stream.handle, bare) })
+    })
 }
 
 /// How a guard made now would scan host memory.

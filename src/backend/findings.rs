@@ -39,12 +39,18 @@ impl Findings {
             Some(Tier::Exponent) => self.approximate += 1,
             None => {}
         }
-        if self.changes.len() < Report::MAX_EVENTS {
-            self.changes.push(change);
-        }
+        self.note([change]);
+    }
+
+    /// Keeps changes that are counted elsewhere, while there is room.
+    pub fn note(&mut self, changes: impl IntoIterator<Item = Change>) {
+        let room = Report::MAX_EVENTS - self.changes.len();
+        self.changes.extend(changes.into_iter().take(room));
     }
 
     pub fn is_clean(&self) -> bool {
-        self.changes.is_empty() && self.check_data == 0 && self.lost.is_empty()
+        self.changes.is_empty()
+            && self.lost.is_empty()
+            && self.repaired | self.approximate | self.check_data == 0
     }
 }

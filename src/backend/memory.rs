@@ -1,15 +1,13 @@
-//! Plain access to the memory of any device, for work off the hot path.
+//! Plain access to the memory of any device, for work off the hot path. On a GPU each copy comes
+//! after all work that is queued there, on any stream.
 
 use std::ops::Range;
 use std::ptr::with_exposed_provenance_mut;
 
+use super::cuda;
 use crate::device::Device;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::region::Region;
-
-pub(super) fn unsupported(device: Device) -> Error {
-    Error::Device(format!("{device} cannot be guarded: this build has no back end for it"))
-}
 
 /// Copies the bytes at `address` into `bytes`.
 ///
@@ -17,8 +15,9 @@ pub(super) fn unsupported(device: Device) -> Error {
 ///
 /// That many bytes at `address` are valid for reads on `device`.
 pub(crate) unsafe fn read(device: Device, address: usize, bytes: &mut [u8]) -> Result<()> {
-    if device != Device::Cpu {
-        return Err(unsupported(device));
+    if let Device::Cuda(ordinal) = device {
+        // SAFETY: passed on from the caller.
+        return unsafe { cuda::read(ordinal, address, bytes) };
     }
     // SAFETY: the caller vouches for the source, and `bytes` is borrowed exclusively.
     unsafe { bytes.as_mut_ptr().copy_from(with_exposed_provenance_mut(address), bytes.len()) };
@@ -31,8 +30,9 @@ pub(crate) unsafe fn read(device: Device, address: usize, bytes: &mut [u8]) -> R
 ///
 /// That many bytes at `address` are valid for writes on `device`.
 pub(crate) unsafe fn write(device: Device, address: usize, bytes: &[u8]) -> Result<()> {
-    if device != Device::Cpu {
-        return Err(unsupported(device));
+    if let Device::Cuda(ordinal) = device {
+        // SAFETY: passed on from the caller.
+        return unsafe { cuda::write(ordinal, address, bytes) };
     }
     // SAFETY: the caller vouches for the destination.
     unsafe { with_exposed_provenance_mut::<u8>(address).copy_from(bytes.as_ptr(), bytes.len()) };

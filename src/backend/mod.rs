@@ -5,6 +5,7 @@
 //! What the findings mean (when to give up, what is an error) is the guard's business.
 
 pub(crate) mod cpu;
+pub(crate) mod cuda;
 mod findings;
 mod host;
 mod layout;
@@ -12,9 +13,11 @@ pub(crate) mod memory;
 mod reference;
 mod tables;
 
+use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
+pub(crate) use cuda::{Receipt, Ticket};
 pub(crate) use findings::{Findings, Lost};
 pub(crate) use layout::Layout;
 
@@ -63,6 +66,54 @@ pub(crate) trait Backend: Send {
 
     /// Reads all weights as a scan does, and does nothing with them: the floor for a scan's time.
     fn bare_read(&mut self) -> Result<u64>;
+
+    /// The way to scan without waiting, if the device has one.
+    fn queue(&mut self) -> Option<&mut dyn Queue> {
+        None
+    }
+}
+
+/// Scans that run on the user's streams while the host goes on. They repair inside tiles only.
+///
+/// Each finding is handed over once, to whichever call comes first, [`Backend::scan`] included.
+/// `findings.lost` is always set to all tiles that are lost now.
+///
+/// The unsafe methods need a stream of this device that outlives the work queued on it.
+pub(crate) trait Queue: Any {
+    unsafe fn is_capturing(&self, stream: usize) -> Result<bool>;
+
+    /// Queues a scan. There is no ticket if the stream is being captured into a graph.
+    unsafe fn enqueue(&mut self, stream: usize) -> Result<Option<Ticket>>;
+
+    /// Queues the pass over the tiles and nothing else, or a bare read, so that it can be timed.
+    unsafe fn enqueue_pass(&mut self, stream: usize, bare: bool) -> Result<()>;
+
+    /// Hands over what a queued scan found. If it found nothing new, the device is not asked.
+    fn collect(&mut self, receipt: &Receipt, findings: &mut Findings) -> Result<()>;
+
+    /// Waits for all scans and hands over what they found. The answer is about the graphs that
+    /// were replayed since the last poll.
+    fn poll(&mut self, findings: &mut Findings) -> Result<Exposure>;
+
+    /// Waits for all scans and hands over what they found, and disables those in graphs.
+    fn suspend(&mut self, findings: &mut Findings) -> Result<()>;
+
+    /// Takes over the graphs of a suspended back end, if it guarded the very same memory.
+    fn succeed(&mut self, old: &mut dyn Queue) -> Result<()>;
+}
+
+/// What the forward behind a queued scan ran on, from best to worst.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Exposure {
+    /// Weights as sealed, or as repaired.
+    None,
+    /// Lost tiles that the host knew of when the scan was queued.
+    KnownDamage,
+    /// Lost tiles that tiers 2 and 3 had not yet seen.
+    NewDamage,
+    /// Weights that a graph failed to scan.
+    Unscanned,
+    TablesLost,
 }
 
 /// Opens the back end of the layout's device.
@@ -77,11 +128,11 @@ pub(crate) unsafe fn open(
     seed: u64,
     engine: Option<Engine>,
 ) -> Result<Box<dyn Backend>> {
-    if layout.device != Device::Cpu {
-        return Err(memory::unsupported(layout.device));
-    }
-    // SAFETY: the caller's promise is the one that `Host::new` asks for.
+    // SAFETY: the caller's promise is the one that each back end asks for.
     unsafe {
+        if let Device::Cuda(ordinal) = layout.device {
+            return Ok(Box::new(cuda::Cuda::new(ordinal, layout, policy, seed)?));
+        }
         Ok(match engine.unwrap_or(Engine::Cpu(cpu::Isa::best())) {
             Engine::Reference => {
                 Box::new(host::Host::new(reference::Reference, layout, policy, seed))

@@ -22,7 +22,7 @@ const BYTES_PER_PARITY_BYTE: usize = 256;
 pub(super) const COPIES: usize = 3;
 /// A tile's check words, then its spare digest.
 pub(super) const CODE_WORDS: usize = CHECK_WORDS / 2 + 1;
-const PLACE_WORDS: usize = 4;
+pub(super) const PLACE_WORDS: usize = 4;
 
 /// The seed (record 0) or a descriptor (record 1 + its span). Under `exact` only the first
 /// half is stored, and the rest is zero. The top half of word 3 is a hash of all the rest.
@@ -146,7 +146,7 @@ impl Descriptor {
 }
 
 /// Puts the hash into a record. It is odd, so that a zeroed record is never valid.
-fn signed(number: usize, mut record: Record) -> Record {
+pub(super) fn signed(number: usize, mut record: Record) -> Record {
     record[3] &= 0xffff_ffff;
     let hash = record.iter().fold(!(number as u64), |hash, &word| mix(hash ^ word));
     record[3] |= (hash | 1) << 32;

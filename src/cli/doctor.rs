@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::Outcome;
 use super::output::{Output, Table};
 use crate::error::Result;
+use crate::internals::{CudaDevice, CudaSummary};
 use crate::{Config, DType, Guard, Region, inject, internals};
 
 #[derive(clap::Args)]
@@ -17,6 +18,7 @@ struct Findings {
     version: &'static str,
     platform: String,
     cpu: Cpu,
+    cuda: CudaSummary,
     /// `None` in a build without feature `torch`.
     torch: Option<Torch>,
     self_test: SelfTest,
@@ -58,12 +60,14 @@ pub(super) fn run(_: Args, out: &Output) -> Result<Outcome> {
             available: cpu.available.iter().map(ToString::to_string).collect(),
             threads: cpu.threads,
         },
+        cuda: internals::cuda_summary(),
         torch: torch(),
         self_test: self_test()
             .unwrap_or_else(|error| SelfTest { passed: false, detail: error.to_string() }),
     };
     out.result(&findings, || text(&findings))?;
-    Ok(if findings.self_test.passed { Outcome::Done } else { Outcome::Damaged })
+    let gpu_failed = findings.cuda.devices.iter().any(|gpu| gpu.self_test_passed == Some(false));
+    Ok(if findings.self_test.passed && !gpu_failed { Outcome::Done } else { Outcome::Damaged })
 }
 
 #[cfg(not(feature = "torch"))]
@@ -108,21 +112,43 @@ fn self_test() -> Result<SelfTest> {
     Ok(SelfTest { passed, detail: format!("{flipped} bits flipped, {verdict}") })
 }
 
+fn describe(device: &CudaDevice) -> String {
+    let mut parts = vec![if device.emulated {
+        "EMULATED: no GPU, but the driver's test double".into()
+    } else {
+        format!("{}, compute capability {}", device.name, device.compute_capability)
+    }];
+    let verdict = |passed| if passed { "self-test passed" } else { "self-test FAILED" }.into();
+    parts.extend(device.self_test_passed.map(verdict));
+    parts.extend(device.read_gb_per_s.map(|rate| {
+        format!("reads {rate:.0} GB/s, so a scan takes at least {:.0} µs per 100 MB", 1e5 / rate)
+    }));
+    parts.extend(device.problem.clone());
+    parts.join("; ")
+}
+
 fn text(findings: &Findings) -> Table {
-    let Findings { version, platform, cpu, torch, self_test } = findings;
+    let Findings { version, platform, cpu, cuda, torch, self_test } = findings;
     let known = |text: &Option<String>| text.clone().unwrap_or("unknown".into());
     let mut table = Table::default();
     table.row(["bitmend", &format!("{version} on {platform}")]);
     let sets = format!("{} (available: {})", cpu.instruction_set, cpu.available.join(", "));
     table.row(["instruction set", &sets]);
     table.row(["threads", &cpu.threads]);
+    match (&cuda.problem, &cuda.driver) {
+        (Some(reason), _) => table.row(["CUDA driver", &format!("not usable: {reason}")]),
+        (None, version) => table.row(["CUDA driver", &format!("supports CUDA {}", known(version))]),
+    };
+    for (ordinal, device) in cuda.devices.iter().enumerate() {
+        table.row([format!("cuda:{ordinal}"), describe(device)]);
+    }
     match torch {
         None => table.row(["libtorch", "not in this build; `run` and `demo` need feature `torch`"]),
         Some(torch) => {
             let found = || format!("{} in {}", known(&torch.version), known(&torch.folder));
             table.row(["libtorch", &torch.problem.clone().unwrap_or_else(found)]);
             let cuda = torch.no_cuda.as_ref().map(|reason| format!("none: {reason}"));
-            table.row(["CUDA devices", &cuda.unwrap_or(torch.cuda_devices.to_string())]);
+            table.row(["GPUs for libtorch", &cuda.unwrap_or(torch.cuda_devices.to_string())]);
             table.row(["model cache", &known(&torch.model_cache)]);
             table.row(["photo cache", &known(&torch.photo_cache)]);
         }

@@ -1,18 +1,20 @@
-//! The guard over regions: scans, the protocol around a forward, and updates.
+//! The guard over regions: its state, scans and updates.
 
+mod forward;
 mod scan;
 
 use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crate::backend::Lost;
+pub use self::forward::Pending;
+use self::scan::{Ledger, Outcome};
+use crate::backend::{Backend, Findings, Lost};
 use crate::config::{Config, OnFailure};
-use crate::device::Stream;
 use crate::error::{Cause, Error, IntegrityError, Result};
 use crate::region::Region;
 use crate::report::{Coverage, Damage, Report, Stats};
-use crate::seal::Seal;
+use crate::seal::{Seal, Shard};
 
 /// Keeps regions of memory as they were sealed.
 ///
@@ -46,18 +48,13 @@ struct State {
     seal: Option<Seal>,
     /// The sealed regions may be gone, so nothing may touch them until the next seal.
     updating: bool,
-    /// For each shard of the seal, the tiles that scans had to leave damaged.
-    given_up: Vec<Lost>,
+    /// The number of seals made, which tells a [`Pending`] whether its own is still there.
+    generation: u64,
+    /// One for each shard of the seal.
+    ledgers: Vec<Ledger>,
     /// Tensors that went into the current seal damaged.
     marked: BTreeSet<String>,
     stats: Stats,
-}
-
-/// A scan that was started ahead of a forward. Hand it to [`Guard::finish`].
-#[derive(Debug)]
-#[must_use = "the forward's answer is not to be trusted until `Guard::finish` accepts this"]
-pub struct Pending {
-    report: Report,
 }
 
 /// An update in progress. Hand it to [`Guard::finish_update`].
@@ -92,7 +89,8 @@ impl Guard {
         let mut state = State {
             seal: None,
             updating: false,
-            given_up: Vec::new(),
+            generation: 0,
+            ledgers: Vec::new(),
             marked: BTreeSet::new(),
             stats: Stats::default(),
         };
@@ -103,39 +101,12 @@ impl Guard {
 
     /// Scans all regions now and, with `repair`, repairs them; damage that has to be left is then an
     /// [`IntegrityError`]. Without `repair` nothing is written, and all damage is in the report.
-    pub fn scan(&self, repair: bool) -> Result<Report> {
-        let (report, failure) = self.state().scan(&self.config, repair)?;
-        self.announce(&report);
-        verdict(report, failure)
-    }
-
-    /// Starts the scan that goes ahead of a forward. Run the forward next, then call
-    /// [`Self::finish`], even if the forward failed: damage may be why.
     ///
-    /// Host memory is scanned and repaired before this returns. `streams` names the stream that
-    /// the forward will use on each other device.
-    pub fn begin(&self, streams: &[Stream]) -> Result<Pending> {
-        let _ = streams;
-        self.scan(true).map(|report| Pending { report })
-    }
-
-    /// Waits for the scan that [`Self::begin`] started. On an error, throw the forward's answer away.
-    pub fn finish(&self, pending: Pending) -> Result<Report> {
-        Ok(pending.report)
-    }
-
-    /// Collects what scans found that ran without the host, and fails while known damage remains.
-    /// It starts no scan.
-    pub fn poll(&self) -> Result<Report> {
-        let state = self.state();
-        let seal = state.active()?;
-        let (mut report, mut failure) = state.marks(&self.config, true);
-        for (shard, lost) in seal.shards.iter().zip(&state.given_up) {
-            let (left, cause) = scan::standing(shard, lost, &self.config);
-            report.absorb(left);
-            failure = cause.or(failure);
-        }
-        verdict(report, failure)
+    /// On a GPU it first waits for all work there, on any stream.
+    pub fn scan(&self, repair: bool) -> Result<Report> {
+        let outcome = self.state().scan(&self.config, repair)?;
+        self.announce(&outcome.report);
+        verdict(outcome)
     }
 
     /// The totals so far.
@@ -166,11 +137,12 @@ impl Guard {
         let mut report = Report::CLEAN;
         if !state.updating {
             match state.scan(&self.config, true) {
-                Ok((found, _)) => report = found,
+                Ok(outcome) => report = outcome.report,
                 Err(Error::Integrity(error)) => report.damaged = error.damaged,
                 Err(error) => return Err(error),
             }
             state.marked.extend(report.damaged.iter().map(|damage| damage.tensor.clone()));
+            report.absorb(state.suspend(&self.config)?);
             state.updating = true;
         }
         let damaged = state.marked.iter().cloned().collect();
@@ -190,14 +162,23 @@ impl Guard {
         if state.seal.is_none() {
             return Err(detached());
         }
+        state.updating = true;
+        let report = state.suspend(&self.config)?;
         // SAFETY: passed on from the caller.
-        unsafe { state.reseal(regions, &self.config, update.damaged) }
+        let sealed = unsafe { state.reseal(regions, &self.config, update.damaged) };
+        drop(state);
+        self.announce(&report);
+        sealed
     }
 
     /// Lets go of the regions for good, and frees the check data. The totals remain.
     pub fn detach(&self) {
         let mut state = self.state();
-        (state.seal, state.updating, state.given_up) = (None, false, Vec::new());
+        // A device that fails here runs no more scans either.
+        let report = state.suspend(&self.config).unwrap_or(Report::CLEAN);
+        (state.seal, state.updating, state.ledgers) = (None, false, Vec::new());
+        drop(state);
+        self.announce(&report);
     }
 
     /// Lends the seal, for tests and benchmarks.
@@ -225,7 +206,7 @@ impl fmt::Debug for Guard {
     }
 }
 
-fn verdict(report: Report, failure: Option<Cause>) -> Result<Report> {
+fn verdict(Outcome { report, failure }: Outcome) -> Result<Report> {
     match failure {
         None => Ok(report),
         Some(cause) => Err(IntegrityError::new(cause, report.damaged).into()),
@@ -256,17 +237,25 @@ impl State {
         config: &Config,
         marked: Vec<String>,
     ) -> Result<()> {
-        self.updating = true;
         // SAFETY: passed on from the caller.
-        let seal = unsafe { Seal::new(regions, config)? };
+        let mut seal = unsafe { Seal::new(regions, config)? };
+        for old in self.seal.iter_mut().flat_map(|seal| &mut seal.shards) {
+            let new = seal.shards.iter_mut().find(|new| new.layout.device == old.layout.device);
+            if let Some((new, old)) =
+                new.and_then(|new| new.backend.queue().zip(old.backend.queue()))
+            {
+                new.succeed(old)?;
+            }
+        }
+        self.generation += 1;
         self.marked = marked.into_iter().collect();
-        self.given_up = vec![Lost::new(); seal.shards.len()];
+        self.ledgers = seal.shards.iter().map(|_| Ledger::default()).collect();
         (self.seal, self.updating) = (Some(seal), false);
         Ok(())
     }
 
-    /// The report for the marked tensors, and the cause if they are an error.
-    fn marks(&self, config: &Config, repair: bool) -> (Report, Option<Cause>) {
+    /// The outcome for the marked tensors.
+    fn marks(&self, config: &Config, repair: bool) -> Outcome {
         let (mut report, mut failure) = (Report::CLEAN, None);
         let regions = self.seal.iter().filter(|_| !self.marked.is_empty()).flat_map(Seal::regions);
         for region in regions.filter(|region| self.marked.contains(&region.name)) {
@@ -278,20 +267,45 @@ impl State {
                 OnFailure::Approximate => report.approximate += region.count() as u64,
             }
         }
-        (report, failure)
+        Outcome { report, failure }
     }
 
-    fn scan(&mut self, config: &Config, repair: bool) -> Result<(Report, Option<Cause>)> {
+    fn scan(&mut self, config: &Config, repair: bool) -> Result<Outcome> {
         self.active()?;
         self.stats.scans += 1;
-        let (mut report, mut failure) = self.marks(config, repair);
-        for (shard, given_up) in
-            self.seal.iter_mut().flat_map(|seal| &mut seal.shards).zip(&mut self.given_up)
-        {
-            let (found, cause) = scan::scan(shard, given_up, config, repair, &mut self.stats)?;
-            report.absorb(found);
-            failure = cause.or(failure);
-        }
-        Ok((report, failure))
+        let mut outcome = self.marks(config, repair);
+        self.each_shard(|_, shard, ledger, stats| {
+            outcome.absorb(scan::scan(shard, ledger, config, repair, stats)?);
+            Ok(())
+        })?;
+        Ok(outcome)
+    }
+
+    /// Stops the scans that run without the host, and reports what they had found. No region is
+    /// touched, here or afterwards.
+    fn suspend(&mut self, config: &Config) -> Result<Report> {
+        let mut report = Report::CLEAN;
+        self.each_shard(|_, shard, ledger, stats| {
+            let find = |backend: &mut dyn Backend, _: &Lost, findings: &mut Findings| {
+                backend.queue().map_or(Ok(()), |queue| queue.suspend(findings))
+            };
+            match scan::conclude(shard, ledger, config, false, None, stats, find) {
+                Ok(outcome) => report.absorb(outcome.report),
+                // These tables are on their way out.
+                Err(Error::Integrity(_)) => {}
+                Err(error) => return Err(error),
+            }
+            Ok(())
+        })?;
+        Ok(report)
+    }
+
+    fn each_shard(
+        &mut self,
+        mut visit: impl FnMut(usize, &mut Shard, &mut Ledger, &mut Stats) -> Result<()>,
+    ) -> Result<()> {
+        let shards = self.seal.iter_mut().flat_map(|seal| &mut seal.shards);
+        (shards.zip(&mut self.ledgers).enumerate())
+            .try_for_each(|(number, (shard, ledger))| visit(number, shard, ledger, &mut self.stats))
     }
 }

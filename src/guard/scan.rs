@@ -1,30 +1,71 @@
 //! One device's scan from start to end: the tiers in order, giving up, and the report.
 
-use crate::backend::{Findings, Lost};
+use crate::backend::{Backend, Findings, Lost};
 use crate::config::{Config, OnFailure, Policy, Statistics};
 use crate::error::{Cause, Result};
 use crate::report::{Event, Report, Stats};
 use crate::seal::Shard;
 use crate::stats::Summary;
 
-/// Scans one device. `given_up` is its memory of the damage that earlier scans had to leave.
-///
-/// Damage that remains is in the report; the cause beside it says that it is an error.
+/// One device's memory of damage that was beyond the tile code.
+#[derive(Default)]
+pub(super) struct Ledger {
+    /// The tiles that scans had to leave damaged.
+    pub given_up: Lost,
+    /// The tiles of weights that tiers 2 and 3 last took on, whatever became of them.
+    pub last_lost: Vec<usize>,
+}
+
+/// What was found. Damage that remains is in the report.
+pub(super) struct Outcome {
+    pub report: Report,
+    /// Why that damage is an error, if it is.
+    pub failure: Option<Cause>,
+}
+
+impl Outcome {
+    pub const CLEAN: Self = Self { report: Report::CLEAN, failure: None };
+
+    pub fn absorb(&mut self, other: Self) {
+        self.report.absorb(other.report);
+        self.failure = other.failure.or(self.failure);
+    }
+}
+
+/// Scans one device, and waits for the result.
 pub(super) fn scan(
     shard: &mut Shard,
-    given_up: &mut Lost,
+    ledger: &mut Ledger,
     config: &Config,
     repair: bool,
     stats: &mut Stats,
-) -> Result<(Report, Option<Cause>)> {
+) -> Result<Outcome> {
     let live = match config.statistics {
         Statistics::Sealed => None,
         Statistics::Live => Some(refresh_bounds(shard, config.threshold)?),
     };
+    let find = |backend: &mut dyn Backend, given_up: &Lost, findings: &mut Findings| {
+        backend.scan(repair, given_up, findings)
+    };
+    conclude(shard, ledger, config, repair, live.as_deref(), stats, find)
+}
+
+/// Takes what `find` finds through the last tiers, if `repair` is set, and into a report.
+pub(super) fn conclude(
+    shard: &mut Shard,
+    ledger: &mut Ledger,
+    config: &Config,
+    repair: bool,
+    live: Option<&[Option<Summary>]>,
+    stats: &mut Stats,
+    find: impl FnOnce(&mut dyn Backend, &Lost, &mut Findings) -> Result<()>,
+) -> Result<Outcome> {
     let mut findings = Findings::default();
-    let outcome = shard.backend.scan(repair, given_up, &mut findings).and_then(|()| {
-        if repair && findings.lost != *given_up {
-            last_tiers(shard, given_up, config, &mut findings, stats)?;
+    let found = find(&mut *shard.backend, &ledger.given_up, &mut findings).and_then(|()| {
+        if repair && findings.lost != ledger.given_up {
+            let lost = findings.lost.range(..shard.layout.tiles);
+            ledger.last_lost = lost.map(|(&tile, _)| tile).collect();
+            last_tiers(shard, &mut ledger.given_up, config, &mut findings, stats)?;
         }
         Ok(())
     });
@@ -33,12 +74,12 @@ pub(super) fn scan(
     if config.policy == Policy::ZScore {
         stats.approximate += findings.approximate;
     }
-    outcome?;
+    found?;
     if findings.is_clean() {
-        return Ok((Report::CLEAN, None));
+        return Ok(Outcome::CLEAN);
     }
 
-    let (left, cause) = standing(shard, &findings.lost, config);
+    let Outcome { report: left, failure } = standing(shard, &findings.lost, config);
     let report = Report {
         clean: false,
         repaired: findings.repaired,
@@ -48,25 +89,26 @@ pub(super) fn scan(
             Policy::Exact => 0,
         },
         check_data: findings.check_data,
-        events: events(shard, &findings, live.as_deref()),
+        events: events(shard, &findings, live),
         damaged: left.damaged,
     };
-    Ok((report, cause.filter(|_| repair)))
+    Ok(Outcome { report, failure: failure.filter(|_| repair) })
 }
 
-/// The report for tiles that stay lost, and the cause if that is an error.
-pub(super) fn standing(shard: &Shard, lost: &Lost, config: &Config) -> (Report, Option<Cause>) {
+/// The outcome for tiles that stay lost.
+fn standing(shard: &Shard, lost: &Lost, config: &Config) -> Outcome {
     let layout = &shard.layout;
     let tiles = || lost.range(..layout.tiles).map(|(&tile, _)| tile);
-    let cause = if tiles().next().is_none() {
-        return (Report::CLEAN, None);
+    let failure = if tiles().next().is_none() {
+        return Outcome::CLEAN;
     } else if tiles().any(|tile| !layout.tile(tile).0.writable) {
         Some(Cause::ReadOnly)
     } else {
         (config.on_failure == OnFailure::Error).then_some(Cause::BeyondRepair)
     };
     let approximate = tiles().map(|tile| elements(shard, tile)).sum();
-    (Report { clean: false, approximate, damaged: layout.damage(tiles()), ..Report::CLEAN }, cause)
+    let damaged = layout.damage(tiles());
+    Outcome { report: Report { clean: false, approximate, damaged, ..Report::CLEAN }, failure }
 }
 
 /// Makes the bounds those of the weights as they are now, and returns the statistics behind them.

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
+use smallvec::SmallVec;
 use tch::nn::{self, ModuleT, VarStore};
 use tch::{CModule, IValue, TchError, Tensor};
 
@@ -13,7 +14,7 @@ use super::replaced::{Marks, Remains};
 use super::weights::{self, Listing, Watch};
 use super::{libtorch, lock};
 use crate::config::{Config, OnUpdate};
-use crate::device::Stream;
+use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::fault::{Fault, Injection};
 use crate::guard::Guard;
@@ -54,7 +55,7 @@ struct State {
     network: Network,
     /// Locked only because tensors are not `Sync`.
     watch: Mutex<Watch>,
-    streams: Vec<Stream>,
+    devices: BTreeSet<Device>,
     marks: Marks,
 }
 
@@ -84,8 +85,8 @@ impl Guarded {
         // SAFETY: the store holds these tensors, and `follow` then holds their storages. Each scan
         // is preceded by a check that none has moved, and tch lends no reference to their memory.
         let guard = unsafe { Guard::new(listing.regions.clone(), config)? };
-        let (watch, streams, marks) = Default::default();
-        let state = RwLock::new(State { network, watch, streams, marks });
+        let (watch, devices, marks) = Default::default();
+        let state = RwLock::new(State { network, watch, devices, marks });
         let guarded = Self { guard, state, skipped: Mutex::default(), on_update };
         guarded.follow(&mut guarded.exclusive(), listing)?;
         Ok(guarded)
@@ -113,7 +114,8 @@ impl Guarded {
     }
 
     fn around<T>(&self, state: &State, forward: impl FnOnce() -> Result<T>) -> Result<T> {
-        let pending = self.guard.begin(&state.streams)?;
+        let streams = state.devices.iter().copied().filter_map(libtorch::stream);
+        let pending = self.guard.begin(&streams.collect::<SmallVec<[_; 8]>>())?;
         let output = forward();
         self.guard.finish(pending)?;
         output
@@ -270,8 +272,7 @@ impl Guarded {
         let watch = Watch::new(&state.network.store, guarded.clone().map(Region::name));
         // Regions that nothing keeps alive must never be scanned.
         state.watch = Mutex::new(watch.inspect_err(|_| self.guard.detach())?);
-        let devices: BTreeSet<_> = guarded.map(|region| region.device).collect();
-        state.streams = devices.into_iter().filter_map(libtorch::stream).collect();
+        state.devices = guarded.map(|region| region.device).collect();
         if state.network.as_script().is_some() {
             let reason = "tch cannot list a TorchScript module's buffers, such as BatchNorm's \
                           running statistics";

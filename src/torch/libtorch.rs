@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_void};
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
 use crate::device::{Device, Stream};
 use crate::error::{Error, Result};
@@ -84,12 +85,24 @@ pub(crate) fn open(device: Device) -> Result<tch::Device> {
     Err(Error::Device(format!("{device} is not available: {reason}; see `bitmend doctor`")))
 }
 
-/// The stream on which forwards on `device` run. tch has no way to choose one, so it is the
-/// device's default stream.
+/// The stream on which this thread's forwards on `device` run. Without one, the guard waits for the
+/// whole device instead, which is slower but as safe.
 pub(super) fn stream(device: Device) -> Option<Stream> {
+    type Current = unsafe extern "C" fn(i32, *mut *mut c_void) -> i32;
+    static CURRENT: OnceLock<Option<Current>> = OnceLock::new();
     let Device::Cuda(ordinal) = device else { return None };
-    // SAFETY: 0 is the default stream.
-    Some(unsafe { Stream::cuda(ordinal, 0) })
+    // tch has no word for streams, but libtorch's CUDA half is loaded if a tensor is on a GPU.
+    let current = CURRENT.get_or_init(|| {
+        let (address, _) = loader::find(c"aoti_torch_get_current_cuda_stream")?;
+        // SAFETY: that is its signature in libtorch's stable C interface.
+        Some(unsafe { std::mem::transmute::<*mut c_void, Current>(address) })
+    });
+    let mut handle = std::ptr::null_mut();
+    // SAFETY: it writes one handle, and libtorch never destroys the streams that it makes.
+    unsafe {
+        (current.as_ref()?(ordinal as i32, &mut handle) == 0)
+            .then(|| Stream::cuda(ordinal, handle.expose_provenance()))
+    }
 }
 
 #[cfg(unix)]

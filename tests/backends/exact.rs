@@ -171,7 +171,7 @@ fn damage_beyond_repair_is_an_error_until_the_weights_are_back() {
             assert!(error.to_string().contains("updating()") && !error.retryable);
             assert!(model.memory.read() == found, "only the single flip is repaired");
         }
-        integrity(guard.begin(&[]).and_then(|pending| guard.finish(pending)));
+        integrity(guard.begin(&target.streams()).and_then(|pending| guard.finish(pending)));
         integrity(guard.poll());
         assert_eq!((guard.stats().unrecoverable, guard.stats().repaired), (2, 2));
 

@@ -97,7 +97,7 @@ fn the_event_handler_may_call_the_guard() {
         })));
         this.set(Arc::downgrade(&guard)).unwrap();
         model.memory.flip(32 * 7);
-        guard.finish(guard.begin(&[]).unwrap()).unwrap();
+        guard.finish(guard.begin(&target.streams()).unwrap()).unwrap();
         assert_eq!(*seen.lock().unwrap(), [(7, 1)]);
     }
 }
@@ -115,7 +115,7 @@ fn threads_that_share_guards_repair_each_fault_once() {
                 .sum::<usize>();
             std::thread::scope(|scope| {
                 for guard in guards.iter().cycle().take(4) {
-                    scope.spawn(|| guard.finish(guard.begin(&[]).unwrap()).unwrap());
+                    scope.spawn(|| guard.finish(guard.begin(&target.streams()).unwrap()).unwrap());
                 }
             });
             assert!(models.iter().all(Model::is_intact));

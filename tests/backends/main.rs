@@ -1,6 +1,7 @@
 //! The back-end suite. Each test body runs on every target that this machine has, through the
 //! public guard, and is judged against a kept copy of the weights or against the reference.
 
+mod cuda;
 mod equivalence;
 mod exact;
 mod injector;

@@ -7,11 +7,15 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 
 use bitmend::internals::{self, Engine, Isa};
-use bitmend::{Config, DType, Device, Error, Guard, Injection, IntegrityError, Region, Result};
+use bitmend::{
+    Config, DType, Device, Error, Guard, Injection, IntegrityError, Region, Result, Stream,
+};
 use half::{bf16, f16};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::StandardNormal;
+
+use crate::cuda::{self, rig::Gpu};
 
 pub const TILE: usize = 16 * 1024;
 pub const FLOATS: [DType; 4] = [DType::F32, DType::F16, DType::BF16, DType::F64];
@@ -22,12 +26,26 @@ pub struct Target {
     pub engine: Engine,
 }
 
+impl Target {
+    /// What to hand to `Guard::begin`.
+    pub fn streams(self) -> Vec<Stream> {
+        match self.device {
+            // SAFETY: 0 is the default stream.
+            Device::Cuda(ordinal) => vec![unsafe { Stream::cuda(ordinal, 0) }],
+            _ => Vec::new(),
+        }
+    }
+}
+
 pub const REFERENCE: Target = Target { device: Device::Cpu, engine: Engine::Reference };
 
 /// Every target that this machine has, the reference first. Those it lacks are named once.
 pub fn targets() -> impl Iterator<Item = Target> {
     static TARGETS: OnceLock<Vec<Target>> = OnceLock::new();
     let all = TARGETS.get_or_init(|| {
+        if cuda::is_the_only_target() {
+            return Vec::from_iter(cuda::target());
+        }
         let mut targets = vec![REFERENCE];
         for isa in Isa::ALL {
             let verdict = if isa.is_available() { "runs" } else { "is SKIPPED: this CPU lacks it" };
@@ -37,6 +55,7 @@ pub fn targets() -> impl Iterator<Item = Target> {
                 isa.is_available().then_some(Target { engine: Engine::Cpu(isa), ..REFERENCE }),
             );
         }
+        targets.extend(cuda::target());
         targets
     });
     all.iter().copied().inspect(|target| println!("on {target:?}"))
@@ -56,14 +75,20 @@ pub struct Memory {
 }
 
 impl Memory {
-    fn new(target: Target, bytes: &[u8]) -> Self {
-        let words: Vec<AtomicU64> =
-            (0..bytes.len().div_ceil(8)).map(|_| AtomicU64::new(0)).collect();
-        let start = words.as_ptr().expose_provenance();
+    pub fn new(target: Target, bytes: &[u8]) -> Self {
+        let (start, owner): (_, Box<dyn Send + Sync>) = if let Device::Cuda(ordinal) = target.device
+        {
+            let allocation = Gpu::open(ordinal).allocate(bytes.len());
+            (allocation.address, Box::new(allocation))
+        } else {
+            let words: Vec<AtomicU64> =
+                (0..bytes.len().div_ceil(8)).map(|_| AtomicU64::new(0)).collect();
+            (words.as_ptr().expose_provenance(), Box::new(words))
+        };
         let memory = Self {
             device: target.device,
             addresses: start..start + bytes.len(),
-            _owner: Some(Box::new(words)),
+            _owner: Some(owner),
         };
         memory.write(0, bytes);
         memory
@@ -73,6 +98,10 @@ impl Memory {
     pub fn check_data(target: Target, guard: &Guard) -> Self {
         let addresses = internals::addresses(&internals::check_data(guard)[0]);
         Self { device: target.device, addresses, _owner: None }
+    }
+
+    pub fn start(&self) -> usize {
+        self.addresses.start
     }
 
     pub fn len(&self) -> usize {

@@ -1,0 +1,204 @@
+//! The protocol around a forward: a scan ahead of it, and the verdict on its answer afterwards.
+//!
+//! On a GPU the forward is queued behind the scan before the host knows what that found. The device
+//! repairs inside tiles by itself. Any other damage reaches the forward, whose answer is refused.
+
+use smallvec::SmallVec;
+
+use super::scan::{self, Ledger, Outcome};
+use super::{Guard, State, verdict};
+use crate::backend::{Backend, Exposure, Findings, Lost, Queue, Receipt, Ticket};
+use crate::config::{Config, OnFailure, Statistics};
+use crate::device::Stream;
+use crate::error::{Cause, Error, IntegrityError, Result};
+use crate::report::{Damage, Report, Stats};
+use crate::seal::Shard;
+
+/// One item for each GPU, with the number of its shard.
+type PerDevice<T> = SmallVec<[(usize, T); 2]>;
+
+/// A scan that was started ahead of a forward. Hand it to [`Guard::finish`].
+///
+/// If it is dropped instead, what the scan found goes into a later report.
+#[derive(Debug)]
+#[must_use = "the forward's answer is not to be trusted until `Guard::finish` accepts this"]
+pub struct Pending {
+    /// From the devices that were scanned at once.
+    report: Report,
+    tickets: PerDevice<Ticket>,
+    generation: u64,
+}
+
+impl Guard {
+    /// Starts the scan that goes ahead of a forward. Run the forward next, then call
+    /// [`Self::finish`], even if the forward failed: damage may be why.
+    ///
+    /// `streams` names the stream that the forward will use on each GPU. The scan is queued there,
+    /// or captured if the stream is being captured, and is not waited for. Host memory, and a GPU
+    /// with no stream named or with live statistics, is scanned and repaired before this returns.
+    pub fn begin(&self, streams: &[Stream]) -> Result<Pending> {
+        let mut state = self.state();
+        let (outcome, tickets) = state.begin(&self.config, streams)?;
+        let generation = state.generation;
+        drop(state);
+        self.announce(&outcome.report);
+        Ok(Pending { report: verdict(outcome)?, tickets, generation })
+    }
+
+    /// Waits for the scan that [`Self::begin`] started, but not for the forward. On an error, throw
+    /// the forward's answer away; if it is [retryable](IntegrityError::retryable), run it again.
+    ///
+    /// With several forwards in flight, each repair is in one report, not always its own forward's.
+    pub fn finish(&self, pending: Pending) -> Result<Report> {
+        let Pending { mut report, tickets, generation } = pending;
+        if tickets.is_empty() {
+            return Ok(report);
+        }
+        let wait = |(shard, ticket): (usize, Ticket)| Ok((shard, ticket.wait()?));
+        let receipts = tickets.into_iter().map(wait).collect::<Result<PerDevice<_>>>()?;
+        let judgement = self.state().finish(&self.config, generation, &receipts)?;
+        self.announce(&judgement.outcome.report);
+        report.absorb(judgement.verdict()?);
+        Ok(report)
+    }
+
+    /// Collects what scans found that ran without the host, and fails while known damage remains.
+    /// It starts no scan.
+    ///
+    /// After replaying a CUDA graph, call it before using the output: it waits for the device, and
+    /// fails with a [retryable](IntegrityError::retryable) error if a replay ran on damage.
+    pub fn poll(&self) -> Result<Report> {
+        let judgement = self.state().poll(&self.config)?;
+        self.announce(&judgement.outcome.report);
+        judgement.verdict()
+    }
+}
+
+/// What queued scans found, and whether the forwards behind them can be trusted.
+struct Judgement {
+    outcome: Outcome,
+    /// The damage, as far as it is still known, that makes an answer worthless.
+    spoilt_by: Option<Vec<Damage>>,
+}
+
+impl Judgement {
+    fn new(outcome: Outcome) -> Self {
+        Self { outcome, spoilt_by: None }
+    }
+
+    fn expose(&mut self, exposure: Exposure, config: &Config, damage: impl Fn() -> Vec<Damage>) {
+        match exposure {
+            Exposure::None => {}
+            Exposure::KnownDamage if config.on_failure == OnFailure::Approximate => {}
+            Exposure::KnownDamage | Exposure::NewDamage => {
+                self.spoilt_by.get_or_insert_default().extend(damage());
+            }
+            Exposure::Unscanned | Exposure::TablesLost => {
+                self.spoilt_by.get_or_insert_default();
+            }
+        }
+    }
+
+    /// Adds one device's findings, which `ask` gets from its queue.
+    fn hear(
+        &mut self,
+        (shard, ledger, stats): (&mut Shard, &mut Ledger, &mut Stats),
+        config: &Config,
+        ask: impl FnOnce(&mut dyn Queue, &mut Findings) -> Result<Exposure>,
+    ) -> Result<()> {
+        let mut exposure = Exposure::None;
+        let find = |backend: &mut dyn Backend, given_up: &Lost, findings: &mut Findings| {
+            let Some(queue) = backend.queue() else {
+                findings.lost.clone_from(given_up);
+                return Ok(());
+            };
+            exposure = ask(queue, findings)?;
+            // An earlier call may have failed between fetching these tiles and dealing with them.
+            if exposure == Exposure::KnownDamage && findings.lost != *given_up {
+                exposure = Exposure::NewDamage;
+            }
+            Ok(())
+        };
+        self.outcome.absorb(scan::conclude(shard, ledger, config, true, None, stats, find)?);
+        if exposure == Exposure::TablesLost {
+            return Err(shard.layout.tables_lost());
+        }
+        self.expose(exposure, config, || shard.layout.damage(ledger.last_lost.iter().copied()));
+        Ok(())
+    }
+
+    fn verdict(self) -> Result<Report> {
+        let report = verdict(self.outcome)?;
+        match self.spoilt_by {
+            None => Ok(report),
+            Some(damage) => Err(IntegrityError::new(Cause::Overtaken, damage).into()),
+        }
+    }
+}
+
+impl State {
+    fn begin(
+        &mut self,
+        config: &Config,
+        streams: &[Stream],
+    ) -> Result<(Outcome, PerDevice<Ticket>)> {
+        self.active()?;
+        let (mut outcome, mut tickets) = (self.marks(config, true), PerDevice::new());
+        let mut scanned = false;
+        let begun = self.each_shard(|number, shard, ledger, stats| {
+            let stream = streams.iter().find(|stream| stream.device == shard.layout.device);
+            if let Some((stream, queue)) = stream.zip(shard.backend.queue()) {
+                // SAFETY: whoever made the `Stream` vouched for it.
+                unsafe {
+                    if config.statistics == Statistics::Sealed {
+                        tickets
+                            .extend(queue.enqueue(stream.handle)?.map(|ticket| (number, ticket)));
+                        return Ok(());
+                    } else if queue.is_capturing(stream.handle)? {
+                        return Err(Error::Invalid(
+                            "statistics `live` cannot be captured in a CUDA graph; use `sealed`"
+                                .into(),
+                        ));
+                    }
+                }
+            }
+            scanned = true;
+            outcome.absorb(scan::scan(shard, ledger, config, true, stats)?);
+            Ok(())
+        });
+        self.stats.scans += u64::from(scanned || !tickets.is_empty());
+        begun.map(|()| (outcome, tickets))
+    }
+
+    fn finish(
+        &mut self,
+        config: &Config,
+        generation: u64,
+        receipts: &[(usize, Receipt)],
+    ) -> Result<Judgement> {
+        let mut judgement = Judgement::new(Outcome::CLEAN);
+        if generation != self.generation || self.active().is_err() {
+            // The findings were collected when the guard let go of those weights.
+            receipts.iter().for_each(|(_, r)| judgement.expose(r.exposure, config, Vec::new));
+            return Ok(judgement);
+        }
+        self.each_shard(|number, shard, ledger, stats| {
+            let Some((_, receipt)) = receipts.iter().find(|(shard, _)| *shard == number) else {
+                return Ok(());
+            };
+            judgement.hear((shard, ledger, stats), config, |queue, findings| {
+                queue.collect(receipt, findings).map(|()| receipt.exposure)
+            })
+        })?;
+        Ok(judgement)
+    }
+
+    fn poll(&mut self, config: &Config) -> Result<Judgement> {
+        self.active()?;
+        let mut judgement = Judgement::new(self.marks(config, true));
+        self.each_shard(|_, shard, ledger, stats| {
+            judgement.hear((shard, ledger, stats), config, |queue, findings| queue.poll(findings))
+        })?;
+        Ok(judgement)
+    }
+}

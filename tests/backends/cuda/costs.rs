@@ -1,0 +1,159 @@
+//! What the back end asks of the driver, and what it does when the driver refuses.
+
+use bitmend::{Config, Error, OnFailure, Policy, Result, Statistics};
+
+use super::{forward, own_double};
+use crate::support::{Model, TILE, noise};
+
+#[test]
+fn a_clean_forward_costs_the_same_few_calls_for_1_tensor_and_for_1000() {
+    let Some((target, gpu, double)) = own_double() else { return };
+    let lane = gpu.stream();
+    for (policy, launches) in [(Policy::Exact, 2), (Policy::ZScore, 1)] {
+        let mut seals = Vec::new();
+        for tensors in [1, 1000] {
+            let model = Model::f32(target, &vec![50; tensors]);
+            let (guard, calls) = double.trace(|| model.guard(Config::default().policy(policy)));
+            seals.push(calls.iter().filter(|&call| call == "cuLaunchKernel").count());
+            for _ in 0..2 {
+                let (pending, calls) = double.trace(|| guard.begin(&[lane.stream()]).unwrap());
+                let mut expected = vec!["cuStreamIsCapturing"];
+                expected.extend(vec!["cuLaunchKernel"; launches]);
+                expected.extend(["cuMemcpyDtoHAsync_v2", "cuEventRecord"]);
+                assert_eq!(calls, expected);
+
+                // The forward, which `finish` must not wait for.
+                lane.fill(model.memory.start(), 0, 0);
+                let (report, calls) = double.trace(|| guard.finish(pending).unwrap());
+                assert_eq!(calls, ["cuEventSynchronize"]);
+                assert!(report.clean && !lane.is_idle());
+            }
+            assert!(double.trace(|| guard.poll().unwrap()).1.is_empty());
+        }
+        assert_eq!(seals[0], seals[1], "sealing is batched over all tensors");
+    }
+}
+
+#[test]
+fn a_repair_costs_no_launch_and_no_allocation_more() {
+    let Some((target, gpu, double)) = own_double() else { return };
+    let (model, stream) = (Model::f32(target, &[20_000]), gpu.stream().stream());
+    let guard = model.guard(Config::default());
+    model.inject("flips=9", 1).unwrap();
+    let (report, calls) = double.trace(|| forward(&guard, stream).unwrap());
+    assert_eq!((report.repaired, report.events.len()), (9, 9));
+    let count = |name: &str| calls.iter().filter(|call| call.starts_with(name)).count();
+    assert_eq!(
+        (count("cuLaunchKernel"), count("cuMemAlloc"), count("cuCtxSynchronize")),
+        (2, 0, 0)
+    );
+    assert_eq!(double.trace(|| forward(&guard, stream).unwrap()).1.len(), 6);
+}
+
+#[test]
+fn damage_that_was_given_up_costs_no_more_than_none() {
+    let Some((target, gpu, double)) = own_double() else { return };
+    let (model, stream) = (Model::f32(target, &[8 * 4096]), gpu.stream().stream());
+    let guard = model.guard(Config::default().on_failure(OnFailure::Approximate));
+    model.memory.write(0, &noise(7 * TILE, 1));
+    guard.scan(true).unwrap();
+    for _ in 0..2 {
+        let (report, calls) = double.trace(|| forward(&guard, stream).unwrap());
+        assert_eq!((report.approximate, calls.len()), (2 * 4096, 6));
+    }
+}
+
+#[test]
+fn slots_are_reused_and_nothing_is_left_behind() {
+    let Some((target, gpu, double)) = own_double() else { return };
+    let (model, streams) = (Model::f32(target, &[10]), [gpu.stream().stream()]);
+    let config = || Config::default().policy(Policy::ZScore);
+    let unused = double.resources(gpu.ordinal);
+    for _ in 0..3 {
+        let guard = model.guard(config());
+        let sealed = double.resources(gpu.ordinal);
+        (0..40).for_each(|_| drop(guard.begin(&streams).unwrap()));
+        assert_eq!(double.resources(gpu.ordinal), sealed);
+        let many: Vec<_> = (0..40).map(|_| guard.begin(&streams).unwrap()).collect();
+        assert!(many.into_iter().rev().all(|pending| guard.finish(pending).unwrap().clean));
+        guard.detach();
+        assert_eq!(double.resources(gpu.ordinal), unused + 1, "all but one control block");
+    }
+}
+
+#[test]
+fn finish_waits_with_no_lock_held() {
+    let Some((target, gpu, double)) = own_double() else { return };
+    let (model, streams) = (Model::f32(target, &[10]), [gpu.stream().stream()]);
+    let guard = model.guard(Config::default());
+    let first = guard.begin(&streams).unwrap();
+    std::thread::scope(|scope| {
+        double.hold(gpu.ordinal, true);
+        scope.spawn(|| guard.finish(first).unwrap());
+        while double.hold(gpu.ordinal, true) == 0 {
+            std::thread::yield_now();
+        }
+        let (sender, receiver) = std::sync::mpsc::channel();
+        let (guard, streams) = (&guard, &streams);
+        scope.spawn(move || sender.send(guard.begin(streams).unwrap()).unwrap());
+        let second = receiver.recv_timeout(std::time::Duration::from_secs(60));
+        double.hold(gpu.ordinal, false);
+        guard.finish(second.expect("begin was kept waiting")).unwrap();
+    });
+}
+
+#[test]
+fn a_failure_of_any_driver_call_comes_out_as_an_error_and_loses_no_repair() {
+    let Some((target, gpu, double)) = own_double() else { return };
+    let (model, stream) = (Model::f32(target, &[300]), gpu.stream().stream());
+    let failed_cleanly = |result: Result<_>, n: usize| match result {
+        Err(Error::Device(text)) => assert!(text.contains("driver failed in cu"), "{text}"),
+        other => panic!("call {n} failed, but the result was {other:?}"),
+    };
+
+    let live = Config::default().policy(Policy::ZScore).statistics(Statistics::Live);
+    for config in [Config::default(), live] {
+        let mut refused = 0;
+        for n in 1.. {
+            match double.failing(n, || model.try_guard(config.clone())) {
+                (result, false) => break drop(result.unwrap()),
+                // Only a failure to free scratch memory is passed over.
+                (Ok(guard), true) => assert!(guard.scan(true).unwrap().clean),
+                (Err(error), true) => {
+                    failed_cleanly(Err(error), n);
+                    refused += 1;
+                }
+            }
+        }
+        assert!(refused > 40);
+    }
+
+    let guard = model.guard(Config::default());
+    for n in 1.. {
+        model.memory.flip(n);
+        let (result, failed) = double.failing(n, || forward(&guard, stream));
+        if failed {
+            failed_cleanly(result, n);
+        }
+        forward(&guard, stream).unwrap();
+        assert!(model.is_intact());
+        assert_eq!(guard.stats().repaired, n as u64);
+        if !failed {
+            break assert!(n > 10);
+        }
+    }
+
+    // Beyond the tile code: no answer may pass before the parity has been applied.
+    for n in 1.. {
+        model.memory.write(0, &noise(1200, n as u64));
+        let (result, failed) = double.failing(n, || forward(&guard, stream));
+        assert!(result.is_err());
+        if !model.is_intact() {
+            assert!(forward(&guard, stream).is_err() && model.is_intact(), "call {n}");
+        }
+        guard.scan(true).unwrap();
+        if !failed {
+            break assert!(n > 20);
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! The driver's test double in `tests/emulator`, and its hooks.
+
+use std::ffi::{CStr, c_char};
+use std::process::Command;
+
+use cudarc::driver::sys::culib;
+
+/// Loads the double under the name that cudarc asks for first, so that it stands in for the driver.
+pub fn build_and_load() {
+    let folder = concat!(env!("CARGO_TARGET_TMPDIR"), "/emulator");
+    let build = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/emulator/build");
+    assert!(Command::new(build).arg(folder).status().unwrap().success(), "{build} failed");
+    #[cfg(unix)]
+    {
+        let file = std::ffi::CString::new(format!("{folder}/libcuda.so")).unwrap();
+        // SAFETY: the library is this project's own.
+        assert!(!unsafe { libc::dlopen(file.as_ptr(), libc::RTLD_NOW) }.is_null());
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Double(());
+
+/// Calls a function of `hooks.cpp`.
+macro_rules! hook {
+    ($name:ident($($argument:ident: $type:ty),*) -> $result:ty) => {
+        // SAFETY: that is its signature, and a `Double` proves that the library has it.
+        unsafe {
+            type Hook = unsafe extern "C" fn($($type),*) -> $result;
+            culib().get::<Hook>(stringify!($name)).unwrap()($($argument),*)
+        }
+    };
+}
+
+impl Double {
+    pub fn find() -> Option<Self> {
+        // SAFETY: the symbol is only looked up.
+        unsafe { culib().get::<*const ()>("emulator_add_device") }.ok().map(|_| Self(()))
+    }
+
+    pub fn add_device(self) -> usize {
+        hook!(emulator_add_device() -> usize)
+    }
+
+    /// The driver calls that `work` makes on this thread, except those that set its context.
+    pub fn trace<T>(self, work: impl FnOnce() -> T) -> (T, Vec<String>) {
+        hook!(emulator_start_trace() -> ());
+        let result = work();
+        let text = hook!(emulator_stop_trace() -> *const c_char);
+        // SAFETY: the string lasts until this thread's next trace.
+        let calls = unsafe { CStr::from_ptr(text) }.to_str().unwrap().split_whitespace();
+        (result, calls.filter(|&call| call != "cuCtxPushCurrent_v2").map(Into::into).collect())
+    }
+
+    /// Fails the nth driver call of `work`, counting from 1, and says whether there was one.
+    pub fn failing<T>(self, n: usize, work: impl FnOnce() -> T) -> (T, bool) {
+        let fail_call = |n: usize| hook!(emulator_fail_call(n: usize) -> usize);
+        fail_call(n);
+        (work(), fail_call(0) == 0)
+    }
+
+    /// While a device is held, waits for it block. Returns how many are blocked.
+    pub fn hold(self, ordinal: usize, held: bool) -> usize {
+        hook!(emulator_hold(ordinal: usize, held: bool) -> usize)
+    }
+
+    /// The number of allocations and events that are alive on a device.
+    pub fn resources(self, ordinal: usize) -> usize {
+        hook!(emulator_resources(ordinal: usize) -> usize)
+    }
+}

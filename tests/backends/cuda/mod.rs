@@ -1,0 +1,74 @@
+//! The CUDA back end's own tests: what a forward costs, and what may happen while it is in flight.
+//!
+//! They run on the driver's test double, which is built on first use. With `BITMEND_TEST_CUDA=1`
+//! the suite runs on the libcuda that the loader finds, and on nothing else. A real GPU then needs
+//! `--test-threads=1`, since one test's wait for the device would ruin another's capture.
+
+mod costs;
+mod double;
+mod forward;
+mod graphs;
+pub mod rig;
+
+use std::io::Write;
+use std::process::Command;
+use std::sync::OnceLock;
+
+use bitmend::{Device, Guard, Report, Result, Stream};
+
+use self::double::Double;
+use self::rig::Gpu;
+use crate::support::{REFERENCE, Target};
+
+/// Written directly, since the test harness hides what passing tests print.
+fn say(line: &str) {
+    std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
+}
+
+pub fn is_the_only_target() -> bool {
+    std::env::var_os("BITMEND_TEST_CUDA").is_some()
+}
+
+/// The first CUDA device, if there is a driver to test on.
+pub fn target() -> Option<Target> {
+    static AVAILABLE: OnceLock<bool> = OnceLock::new();
+    let available = AVAILABLE.get_or_init(|| {
+        if !is_the_only_target() {
+            let compiler = std::env::var("CXX").unwrap_or("c++".into());
+            let probe = Command::new("sh").args(["-c", &format!("{compiler} --version")]).output();
+            if !cfg!(target_os = "linux") || !probe.is_ok_and(|probe| probe.status.success()) {
+                say("back end cuda is SKIPPED: its emulator needs Linux and a C++ compiler");
+                return false;
+            }
+            double::build_and_load();
+        }
+        Gpu::open(0);
+        say(match Double::find() {
+            Some(_) => "back end cuda runs in EMULATION",
+            None => "back end cuda runs on a GPU",
+        });
+        true
+    });
+    available.then_some(Target { device: Device::Cuda(0), ..REFERENCE })
+}
+
+/// A device for one test: on the double a new one, so that no other test runs its deferred work.
+fn own_device() -> Option<(Target, Gpu)> {
+    let target = target()?;
+    let ordinal = Double::find().map_or(0, Double::add_device);
+    Some((Target { device: Device::Cuda(ordinal), ..target }, Gpu::open(ordinal)))
+}
+
+/// [`own_device`], for tests that need the double's hooks.
+fn own_double() -> Option<(Target, Gpu, Double)> {
+    let (target, gpu) = own_device()?;
+    let double = Double::find();
+    if double.is_none() {
+        say("SKIPPED: this test needs the driver's test double");
+    }
+    Some((target, gpu, double?))
+}
+
+fn forward(guard: &Guard, stream: Stream) -> Result<Report> {
+    guard.finish(guard.begin(&[stream])?)
+}

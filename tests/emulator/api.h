@@ -1,0 +1,45 @@
+// The types and constants of the CUDA driver that the double uses. With WITH_CUDA_H they come from
+// NVIDIA's header instead, so that the compiler checks each signature and each value against it.
+
+#pragma once
+
+#include <cstddef>
+
+#define CONSTANTS(X)                                                                           \
+    X(CUDA_SUCCESS, 0) X(CUDA_ERROR_INVALID_VALUE, 1) X(CUDA_ERROR_OUT_OF_MEMORY, 2)           \
+    X(CUDA_ERROR_NOT_INITIALIZED, 3) X(CUDA_ERROR_INVALID_DEVICE, 101)                         \
+    X(CUDA_ERROR_INVALID_CONTEXT, 201) X(CUDA_ERROR_INVALID_PTX, 218)                          \
+    X(CUDA_ERROR_INVALID_HANDLE, 400) X(CUDA_ERROR_ILLEGAL_STATE, 401)                         \
+    X(CUDA_ERROR_NOT_FOUND, 500) X(CUDA_ERROR_NOT_READY, 600)                                  \
+    X(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, 900) X(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, 901) \
+    X(CUDA_ERROR_STREAM_CAPTURE_ISOLATION, 905) X(CUDA_ERROR_UNKNOWN, 999)                     \
+    X(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16)                                            \
+    X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)                                        \
+    X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)                                        \
+    X(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, 9) X(CU_STREAM_NON_BLOCKING, 1)                     \
+    X(CU_EVENT_DISABLE_TIMING, 2) X(CU_STREAM_CAPTURE_MODE_GLOBAL, 0)                          \
+    X(CU_STREAM_CAPTURE_MODE_RELAXED, 2) X(CU_STREAM_CAPTURE_STATUS_NONE, 0)                   \
+    X(CU_STREAM_CAPTURE_STATUS_ACTIVE, 1) X(CU_STREAM_CAPTURE_STATUS_INVALIDATED, 2)
+
+#ifdef WITH_CUDA_H
+#include <cuda.h>
+#define CONSTANT(name, value) static_assert(name == value);
+#else
+#define CONSTANT(name, value) constexpr unsigned name = value;
+using CUresult = unsigned;
+using CUdevice_attribute = unsigned;
+using CUpointer_attribute = unsigned;
+using CUstreamCaptureMode = unsigned;
+using CUstreamCaptureStatus = unsigned;
+using CUdevice = int;
+using CUdeviceptr = unsigned long long;
+using CUcontext = struct CUctx_st*;
+using CUmodule = struct CUmod_st*;
+using CUfunction = struct CUfunc_st*;
+using CUstream = struct CUstream_st*;
+using CUevent = struct CUevent_st*;
+using CUgraph = struct CUgraph_st*;
+using CUgraphExec = struct CUgraphExec_st*;
+#endif
+
+CONSTANTS(CONSTANT)

@@ -1,0 +1,168 @@
+// Runs the threads of a block as fibres.
+//
+// One warp runs until it meets a block-wide barrier before the next one starts, and each lane until
+// it meets a shuffle. That is as far apart as a GPU may let them drift, so a missing barrier changes
+// the result in one order or another. Threads that disagree about a barrier abort the process.
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "shim.h"
+
+#ifndef __x86_64__
+#include <ucontext.h>
+#endif
+
+namespace emulator {
+namespace {
+
+constexpr unsigned WARPS = BLOCK_THREADS / WARP_THREADS;
+// The odd size spreads the tops of the stacks over the cache.
+constexpr size_t STACK_BYTES = 64 * 1024 + 320;
+
+#ifdef __x86_64__
+// swapcontext makes a system call for each switch, and this makes none.
+struct Fibre {
+    void* stack_pointer;
+};
+
+extern "C" void bitmend_switch_fibres(Fibre* from, const Fibre* to);
+asm(R"(
+    .text
+    .hidden bitmend_switch_fibres
+    .globl bitmend_switch_fibres
+bitmend_switch_fibres:
+    push %rbx; push %rbp; push %r12; push %r13; push %r14; push %r15
+    mov %rsp, (%rdi)
+    mov (%rsi), %rsp
+    pop %r15; pop %r14; pop %r13; pop %r12; pop %rbp; pop %rbx
+    ret
+)");
+
+void switch_fibres(Fibre& from, Fibre& to) { bitmend_switch_fibres(&from, &to); }
+
+void prepare(Fibre& fibre, char* stack, void (*entry)()) {
+    // Six registers, then the address to return to, placed so that `entry` seems to be called.
+    auto* top = reinterpret_cast<void**>(stack + STACK_BYTES);
+    top[-2] = reinterpret_cast<void*>(entry);
+    fibre.stack_pointer = top - 8;
+}
+#else
+using Fibre = ucontext_t;
+
+void switch_fibres(Fibre& from, Fibre& to) { swapcontext(&from, &to); }
+
+void prepare(Fibre& fibre, char* stack, void (*entry)()) {
+    getcontext(&fibre);
+    fibre.uc_stack = {stack, 0, STACK_BYTES};
+    makecontext(&fibre, entry, 0);
+}
+#endif
+
+// Where a thread stopped: a barrier's line, or one of these.
+constexpr int EXITED = -1, SHUFFLING = -2;
+
+Fibre scheduler, fibres[BLOCK_THREADS];
+void (*kernel)(const void*);
+const void* kernel_argument;
+
+// The warp that is running: its threads in the order of their turns, and whose turn it is.
+unsigned turns[WARP_THREADS], turn;
+int warp_stop;
+uint64_t offered[WARP_THREADS], swapped[WARP_THREADS];
+bool votes, verdict;
+
+void resume(Fibre& from) {
+    threadIdx.x = turns[turn];
+    switch_fibres(from, fibres[threadIdx.x]);
+}
+
+// Passes the turn to the next lane, or after the last one to the scheduler.
+void stop(int where) {
+    if (turn == 0) warp_stop = where;
+    if (where != warp_stop) fail("the lanes of a warp stopped in different places");
+    Fibre& self = fibres[threadIdx.x];
+    ++turn < WARP_THREADS ? resume(self) : switch_fibres(self, scheduler);
+}
+
+void fibre_main() {
+    for (;;) {
+        kernel(kernel_argument);
+        stop(EXITED);
+    }
+}
+
+template <class Numbers>
+void arrange(Numbers& numbers, unsigned first, Order order) {
+    static std::minstd_rand random;
+    std::iota(std::begin(numbers), std::end(numbers), first);
+    if (order == Order::reverse) std::reverse(std::begin(numbers), std::end(numbers));
+    if (order == Order::shuffled) std::shuffle(std::begin(numbers), std::end(numbers), random);
+}
+
+// Runs a warp to its next barrier or its end, and answers which.
+int run_warp(unsigned warp, Order order) {
+    arrange(turns, warp * WARP_THREADS, order);
+    do {
+        turn = 0;
+        resume(scheduler);
+        if (warp_stop == SHUFFLING) std::copy(std::begin(offered), std::end(offered), swapped);
+    } while (warp_stop == SHUFFLING);
+    return warp_stop;
+}
+
+void run_block(Order order) {
+    for (int where = 0; where != EXITED;) {
+        std::array<unsigned, WARPS> warps;
+        arrange(warps, 0, order);
+        votes = false;
+        where = run_warp(warps[0], order);
+        for (unsigned i = 1; i < WARPS; ++i) {
+            if (run_warp(warps[i], order) != where) fail("the warps of a block met different barriers");
+        }
+        verdict = votes;
+    }
+}
+
+}  // namespace
+
+void fail(const char* what) {
+    std::fprintf(stderr, "emulator: %s (block %u, thread %u)\n", what, blockIdx.x, threadIdx.x);
+    std::abort();
+}
+
+bool barrier(bool vote, int line) {
+    votes |= vote;
+    stop(line);
+    return verdict;
+}
+
+uint64_t exchange(uint64_t value, unsigned distance) {
+    offered[threadIdx.x % WARP_THREADS] = value;
+    stop(SHUFFLING);
+    return swapped[threadIdx.x % WARP_THREADS ^ distance];
+}
+
+void launch(unsigned blocks, Order order, void (*thread)(const void*), const void* argument) {
+    static char* stacks = nullptr;
+    if (!stacks) {
+        stacks = static_cast<char*>(std::calloc(BLOCK_THREADS, STACK_BYTES));
+        for (unsigned i = 0; i < BLOCK_THREADS; ++i) prepare(fibres[i], stacks + i * STACK_BYTES, fibre_main);
+    }
+    kernel = thread;
+    kernel_argument = argument;
+    gridDim.x = blocks;
+    std::vector<unsigned> numbers(blocks);
+    arrange(numbers, 0, order);
+    for (const unsigned number : numbers) {
+        blockIdx.x = number;
+        run_block(order);
+    }
+}
+
+}  // namespace emulator

@@ -1,0 +1,50 @@
+// The handles that tests have on the double, beyond the driver's own interface.
+
+#include "device.h"
+
+using namespace emulator;
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+// Answers the ordinal of a new device, which no other test will wait for.
+size_t emulator_add_device() {
+    std::lock_guard lock(driver.mutex);
+    return driver.add_device()->ordinal;
+}
+
+void emulator_start_trace() {
+    caller.trace.clear();
+    caller.tracing = true;
+}
+
+// The names of this thread's calls since the trace started.
+const char* emulator_stop_trace() {
+    caller.tracing = false;
+    return caller.trace.c_str();
+}
+
+// Makes this thread's nth call from now fail; 0 for none. Answers how far off the last one was.
+size_t emulator_fail_call(size_t n) {
+    const size_t left = caller.countdown;
+    caller.countdown = n;
+    return left;
+}
+
+// While a device is held, waits for it block. Answers how many are blocked.
+size_t emulator_hold(size_t ordinal, bool held) {
+    std::lock_guard lock(driver.mutex);
+    driver.devices.at(ordinal).held = held;
+    driver.released.notify_all();
+    return driver.devices.at(ordinal).blocked;
+}
+
+// The number of allocations and events that are alive on a device.
+size_t emulator_resources(size_t ordinal) {
+    std::lock_guard lock(driver.mutex);
+    const CUctx_st& device = driver.devices.at(ordinal);
+    return device.memory.size() + device.pinned.size() + device.events;
+}
+
+}  // extern "C"
+#pragma GCC visibility pop
