@@ -137,7 +137,11 @@ impl Classifier {
     pub(super) fn logits(&self, batch: &Tensor) -> Result<Tensor> {
         let logits = match &self.subject {
             Subject::Plain(network) => network.forward(batch),
-            Subject::Guarded(guarded) => guarded.forward(batch),
+            Subject::Guarded(guarded) => match guarded.forward(batch) {
+                // A GPU ran ahead of a repair, and a classifier's forward has no side effects.
+                Err(Error::Integrity(error)) if error.retryable => guarded.forward(batch),
+                result => result,
+            },
         }?;
         match logits.size()[..] {
             [rows, classes] if classes > 0 && rows == batch.size()[0] => {

@@ -116,7 +116,10 @@ fn a_failure_of_any_driver_call_comes_out_as_an_error_and_loses_no_repair() {
         let mut refused = 0;
         for n in 1.. {
             match double.failing(n, || model.try_guard(config.clone())) {
-                (result, false) => break drop(result.unwrap()),
+                (result, false) => {
+                    result.unwrap();
+                    break;
+                }
                 // Only a failure to free scratch memory is passed over.
                 (Ok(guard), true) => assert!(guard.scan(true).unwrap().clean),
                 (Err(error), true) => {
@@ -139,7 +142,8 @@ fn a_failure_of_any_driver_call_comes_out_as_an_error_and_loses_no_repair() {
         assert!(model.is_intact());
         assert_eq!(guard.stats().repaired, n as u64);
         if !failed {
-            break assert!(n > 10);
+            assert!(n > 10);
+            break;
         }
     }
 
@@ -153,7 +157,8 @@ fn a_failure_of_any_driver_call_comes_out_as_an_error_and_loses_no_repair() {
         }
         guard.scan(true).unwrap();
         if !failed {
-            break assert!(n > 20);
+            assert!(n > 20);
+            break;
         }
     }
 }

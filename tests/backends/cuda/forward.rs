@@ -238,3 +238,17 @@ fn a_flip_in_the_working_memory_changes_no_weight() {
         assert!(model.is_intact());
     }
 }
+
+/// With the first tests of this file, it launches every kernel: `scripts/gpu-check` relies on that.
+#[test]
+fn the_remaining_kernels_find_a_suspect_and_read_all_bytes() {
+    let Some((target, _)) = own_device() else { return };
+    let seen = [REFERENCE, target].map(|target| {
+        let model = Model::f32(target, &[9001]);
+        model.memory.flip(30);
+        let guard = model.guard(Config::default());
+        (guard.coverage().suspects, internals::bare_read(&guard))
+    });
+    assert!(seen[0].0.contains_key("t0"));
+    assert_eq!(seen[0], seen[1]);
+}

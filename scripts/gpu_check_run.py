@@ -1,0 +1,214 @@
+"""Runs the bundle that `scripts/gpu-check bundle` builds, and writes one JSON result.
+
+It needs torch 2.11, torchvision, safetensors, Pillow and pytest in this Python, and
+compute-sanitizer. Each step has a time limit, and the result is rewritten after each, so a step
+that fails or hangs costs only itself. Exit 0: every step passed; 1: not every step did.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+BITMEND, SUITE = HERE / "bin" / "bitmend", HERE / "bin" / "backends"
+# Between them these launch every kernel. A sanitizer slows kernels a hundredfold.
+RACECHECK_TESTS = [
+    "cuda::forward::the_forward_reads_repaired",
+    "cuda::forward::forwards_that_ran_ahead",
+    "cuda::forward::an_approximate_answer",
+    "cuda::forward::the_remaining_kernels",
+]
+MEMCHECK_TESTS = ["cuda::forward", "equivalence::under_exact", "regions::"]
+MAKE_INPUTS = """
+import json, numpy, PIL.Image, safetensors.torch, torch, torchvision
+torch.manual_seed(0)
+model = torchvision.models.resnet50(zero_init_residual=True)
+safetensors.torch.save_file(model.state_dict(), "model.safetensors")
+json.dump({"label_names": [str(n) for n in range(1000)]}, open("config.json", "w"))
+pixels = numpy.random.default_rng(0).integers(0, 256, (256, 256, 3), "uint8")
+PIL.Image.fromarray(pixels).save("image.png")
+"""
+
+
+class Failed(Exception):
+    """The step found something wrong."""
+
+
+class Skipped(Exception):
+    """The step cannot run here."""
+
+
+class Check:
+    """The steps, and what they share."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.deadline, self.emulated = folder, 0.0, False
+        with zipfile.ZipFile(next(HERE.glob("*.whl"))) as wheel:
+            wheel.extractall(folder / "site")
+        torch = importlib.util.find_spec("torch")
+        if torch is None or torch.origin is None:
+            sys.exit(f"{sys.executable} has no torch")
+        # The programs were linked against a libtorch in another place.
+        libraries = [str(Path(torch.origin).parent / "lib"), os.environ.get("LD_LIBRARY_PATH")]
+        self.environment = os.environ | {
+            "LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries)),
+            "PYTHONPATH": str(folder / "site"),
+            "BITMEND_TEST_CUDA": "1",
+            "HF_HUB_OFFLINE": "1",
+            "RUST_BACKTRACE": "1",
+        }
+
+    @property
+    def torch_device(self) -> str:
+        """torch cannot use the test double, so a rehearsal takes its steps on the CPU."""
+        return "cpu" if self.emulated else "cuda"
+
+    def run(self, *command: str | Path) -> str:
+        """Returns what a command prints, or fails with the end of all that it said."""
+        process = subprocess.Popen(
+            command,
+            cwd=self.folder,
+            env=self.environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+        )
+        try:
+            out, err = process.communicate(timeout=max(self.deadline - time.monotonic(), 1))
+            problem = f"exit {process.returncode}" if process.returncode else None
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            (out, err), problem = process.communicate(), "out of time"
+        if problem:
+            raise Failed(f"{' '.join(map(str, command))}: {problem}\n{out[-6000:]}\n{err[-3000:]}")
+        return out
+
+    def doctor(self) -> Any:
+        findings = json.loads(self.run(BITMEND, "doctor", "--json"))
+        devices = findings["cuda"]["devices"]
+        self.emulated = any(device["emulated"] for device in devices)
+        if not (devices and devices[0]["self_test_passed"]):
+            raise Failed(json.dumps(findings["cuda"]))
+        return findings
+
+    def kernel_benchmark(self) -> Any:
+        return json.loads(self.run(HERE / "bin" / "cuda"))
+
+    def python_benchmark(self) -> Any:
+        small = ["--device=cpu", "--batch=1", "--rounds=1"] if self.emulated else []
+        result = json.loads(self.run(sys.executable, HERE / "bench.py", *small))
+        return result | {"figures": None} if self.emulated else result
+
+    def suite(self, *filters: str, under: tuple[str, ...] = ()) -> Any:
+        output = self.run(*under, SUITE, "--test-threads=1", *filters)
+        for name in filters:
+            if f"test {name}" not in output:
+                raise Failed(f"no test is named {name}")
+        return re.findall(r"^test result.*|^=+ .*SUMMARY.*", output, re.MULTILINE)
+
+    def sanitize(self, tool: str, tests: list[str]) -> Any:
+        places = os.pathsep.join([os.environ.get("PATH", ""), "/usr/local/cuda/bin"])
+        sanitizer = shutil.which("compute-sanitizer", path=places)
+        if self.emulated:
+            self.suite(*tests)
+            raise Skipped("compute-sanitizer needs a GPU; its tests pass without it")
+        if sanitizer is None:
+            raise Skipped("compute-sanitizer is not installed")
+        # One test has the driver refuse an address on purpose.
+        options = ("--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no")
+        return self.suite(*tests, under=(sanitizer, *options))
+
+    def python_tests(self) -> Any:
+        pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+        summary = self.run(*pytest, HERE / "tests" / "test_cuda.py").splitlines()[-1]
+        if "skipped" in summary and not self.emulated:
+            raise Failed(f"torch finds no GPU: {summary}")
+        return {"device": self.torch_device, "summary": summary}
+
+    def tch(self) -> Any:
+        """`bitmend run` must give the unguarded, undamaged answer after each kind of fault."""
+        self.run(sys.executable, "-c", MAKE_INPUTS)
+
+        def classify(*options: str) -> Any:
+            model = ["--weights", "model.safetensors", "--device", self.torch_device]
+            return json.loads(self.run(BITMEND, "run", "--json", *model, *options, "image.png"))
+
+        expected = classify("--policy", "off")["images"][0]
+        runs = {fault: classify("--fault", fault) for fault in ["ber=1e-6", "wipe=65536"]}
+        for fault, run in runs.items():
+            answer = run["images"][0]
+            same = abs(answer["score"] - expected["score"]) <= 1e-4 * expected["score"]
+            if not (same and answer["class"] == expected["class"] and run["repaired"] > 0):
+                raise Failed(f"after {fault}: {run}, where {expected} was expected")
+        return {"device": self.torch_device, "runs": runs}
+
+    def steps(self) -> dict[str, tuple[float, Callable[[], Any]]]:
+        """Each with its share of the time. One that ends early leaves the rest to the next."""
+        return {
+            "doctor": (30, self.doctor),
+            "kernel_benchmark": (30, self.kernel_benchmark),
+            "python_benchmark": (40, self.python_benchmark),
+            "python_tests": (30, self.python_tests),
+            "tch": (30, self.tch),
+            "suite": (50, self.suite),
+            "memcheck": (40, lambda: self.sanitize("memcheck", MEMCHECK_TESTS)),
+            "racecheck": (40, lambda: self.sanitize("racecheck", RACECHECK_TESTS)),
+        }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("result", type=Path, help="the JSON file to write")
+    parser.add_argument("--seconds", type=float, default=290, help="the limit for all steps")
+    parser.add_argument("--only", nargs="+", metavar="STEP", help="run these, after `doctor`")
+    args = parser.parse_args()
+    built = {name: (HERE / name).read_text().strip() for name in ["commit", "profile"]}
+    results: dict[str, Any] = {}
+
+    with tempfile.TemporaryDirectory() as folder:
+        check = Check(Path(folder))
+        steps = check.steps()
+        if unknown := set(args.only or []) - steps.keys():
+            parser.error(f"no step is named {min(unknown)}; use {', '.join(steps)}")
+        steps = {n: step for n, step in steps.items() if n in ["doctor", *(args.only or steps)]}
+        scale = args.seconds / sum(share for share, _ in steps.values())
+        check.deadline = time.monotonic()
+        for name, (share, step) in steps.items():
+            start = time.monotonic()
+            check.deadline += share * scale
+            try:
+                status, detail = "passed", step()
+            except Skipped as reason:
+                status, detail = "skipped", str(reason)
+            except Exception as error:
+                status, detail = "failed", f"{type(error).__name__}: {error}"
+            seconds = round(time.monotonic() - start, 1)
+            results[name] = {"status": status, "seconds": seconds, "detail": detail}
+            note = "" if status == "passed" else f": {detail[-1200:]}"
+            print(f"{name} {status} in {seconds} s{note}", file=sys.stderr, flush=True)
+            statuses = [result["status"] for result in results.values()]
+            # Only a whole run on a real device proves anything.
+            proved = not check.emulated and statuses == ["passed"] * len(check.steps())
+            document = {"emulated": check.emulated, "proved_on_gpu": proved, **built}
+            args.result.write_text(json.dumps(document | {"steps": results}, indent=2) + "\n")
+
+    print(f"Wrote {args.result}{'; the device was EMULATED' * check.emulated}", file=sys.stderr)
+    sys.exit("failed" in statuses or ("skipped" in statuses and not check.emulated))
+
+
+if __name__ == "__main__":
+    main()
