@@ -98,16 +98,16 @@ void fibre_main() {
 }
 
 template <class Numbers>
-void arrange(Numbers& numbers, unsigned first, Order order) {
+void arrange(Numbers& numbers, Order order) {
     static std::minstd_rand random;
-    std::iota(std::begin(numbers), std::end(numbers), first);
+    std::iota(std::begin(numbers), std::end(numbers), 0);
     if (order == Order::reverse) std::reverse(std::begin(numbers), std::end(numbers));
     if (order == Order::shuffled) std::shuffle(std::begin(numbers), std::end(numbers), random);
 }
 
 // Runs a warp to its next barrier or its end, and answers which.
-int run_warp(unsigned warp, Order order) {
-    arrange(turns, warp * WARP_THREADS, order);
+int run_warp(unsigned warp, const unsigned* lanes) {
+    for (unsigned i = 0; i < WARP_THREADS; ++i) turns[i] = warp * WARP_THREADS + lanes[i];
     do {
         turn = 0;
         resume(scheduler);
@@ -117,13 +117,15 @@ int run_warp(unsigned warp, Order order) {
 }
 
 void run_block(Order order) {
+    unsigned lanes[WARP_THREADS];
+    arrange(lanes, order);
     for (int where = 0; where != EXITED;) {
         std::array<unsigned, WARPS> warps;
-        arrange(warps, 0, order);
+        arrange(warps, order);
         votes = false;
-        where = run_warp(warps[0], order);
+        where = run_warp(warps[0], lanes);
         for (unsigned i = 1; i < WARPS; ++i) {
-            if (run_warp(warps[i], order) != where) fail("the warps of a block met different barriers");
+            if (run_warp(warps[i], lanes) != where) fail("the warps of a block met different barriers");
         }
         verdict = votes;
     }
@@ -158,7 +160,7 @@ void launch(unsigned blocks, Order order, void (*thread)(const void*), const voi
     kernel_argument = argument;
     gridDim.x = blocks;
     std::vector<unsigned> numbers(blocks);
-    arrange(numbers, 0, order);
+    arrange(numbers, order);
     for (const unsigned number : numbers) {
         blockIdx.x = number;
         run_block(order);
