@@ -1,6 +1,7 @@
 """Models on NVIDIA GPUs. These tests need only torch, NumPy and pytest."""
 
 import contextlib
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -60,6 +61,16 @@ def test_a_flip_is_repaired_before_the_forward(net, x, dtype, policy):
     assert torch.equal(net(x), expected) and not differences(net, kept)
     assert [(event.tensor, event.index) for event in events] == [("fc.weight", 17)]
     assert guard.scan().clean
+
+
+def test_median_and_mad_are_torchs(net):
+    net.conv.half()
+    net.bn.bfloat16()
+    covered = {tensor.name: tensor for tensor in bitmend.protect(net).coverage.tensors}
+    for name, weight in net.named_parameters():
+        median = weight.median()
+        assert covered[name].median == median.item()
+        assert covered[name].mad == (weight - median).abs().median().item()
 
 
 def test_a_forward_that_ran_on_a_wiped_run_is_retryable(net, x):
@@ -153,6 +164,8 @@ def test_torch_compile(net, x):
 
 
 def capture(model, x):
+    # Freeing an earlier test's captured guard waits for the device, which would ruin a capture.
+    gc.collect()
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
