@@ -130,19 +130,20 @@ class Attachment:
     def _reduce_ex(self, original: Method) -> Method:
         """`pickle`, `torch.save`, `copy` and most `deepcopy` calls come through here."""
 
-        def plain(part: Any) -> Any:
-            if type(part) is tuple:
-                return tuple(map(plain, part))
-            if type(part) is dict:
-                self._restore(part := dict(part))
-            return part
-
         def reduce_ex(protocol: int) -> Any:
-            parts = plain(original(protocol))
+            parts = self._plain(original(protocol))
             self._warn_of_copy()
             return parts
 
         return reduce_ex
+
+    def _plain(self, part: Any) -> Any:
+        """A class may put its `__dict__` anywhere in what it reduces to."""
+        if type(part) is tuple:
+            return tuple(map(self._plain, part))
+        if type(part) is dict:
+            self._restore(part := dict(part))
+        return part
 
     def _deepcopy(self, original: Method) -> Method:
         """For classes that copy themselves: scripted, traced by torch.fx, or parametrized."""

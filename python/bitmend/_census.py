@@ -153,7 +153,7 @@ class Census:
                 norms.append(vars(norm))
         unique = {id(held.tensor): held for held in self.tensors.values()}.values()
         stamps = [(held.tensor, held.region.address, held.version) for held in unique]
-        return _native.Watch(tables, stamps, norms), probes
+        return _native.Watch(Tensor.data_ptr, tables, stamps, norms), probes
 
 
 _Place = tuple[str, tuple[nn.Module, ...]]

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, final
 
 from torch import Tensor
@@ -51,6 +51,7 @@ class Injection:
 class Watch:
     def __new__(
         cls,
+        data_ptr: Callable[[Tensor], int],
         tables: Sequence[tuple[dict[str, Any], Sequence[tuple[object] | None]]],
         stamps: Sequence[tuple[Tensor, int, int | None]],
         norms: Sequence[dict[str, Any]],

@@ -14,10 +14,12 @@ use pyo3::{PyTraverseError, PyVisit, ffi, intern};
 type Table = (Py<PyDict>, Vec<Option<(Py<PyAny>,)>>);
 
 /// A tensor, its address, and its version unless it keeps none.
-type Stamp = (Py<PyAny>, usize, Option<u64>);
+type Stamp = (Py<PyAny>, usize, Option<usize>);
 
 #[pyclass(frozen, module = "bitmend._native")]
 pub struct Watch {
+    /// `Tensor.data_ptr`, looked up once.
+    data_ptr: Py<PyAny>,
     tables: Vec<Table>,
     stamps: Vec<Stamp>,
     /// The `__dict__` of each module that must stay in evaluation mode.
@@ -27,21 +29,32 @@ pub struct Watch {
 #[pymethods]
 impl Watch {
     #[new]
-    fn new(tables: Vec<Table>, stamps: Vec<Stamp>, norms: Vec<Py<PyDict>>) -> Self {
-        Self { tables, stamps, norms }
+    fn new(
+        data_ptr: Py<PyAny>,
+        tables: Vec<Table>,
+        stamps: Vec<Stamp>,
+        norms: Vec<Py<PyDict>>,
+    ) -> Self {
+        Self { data_ptr, tables, stamps, norms }
     }
 
     fn unchanged(&self, py: Python<'_>) -> PyResult<bool> {
         if !self.tables.iter().all(|(table, held)| holds(table.bind(py), held)) {
             return Ok(false);
         }
-        let (data_ptr, counter) = (intern!(py, "data_ptr"), intern!(py, "_version"));
+        let counter = intern!(py, "_version");
         for (tensor, address, version) in &self.stamps {
-            let tensor = tensor.bind(py);
-            // A tensor that no longer answers has been swapped for one of another kind.
-            let found = tensor.call_method0(data_ptr).and_then(|found| found.extract());
-            let count = || tensor.getattr(counter).and_then(|count| count.extract()).ok();
-            if found.ok() != Some(*address) || version.is_some() && count() != *version {
+            // SAFETY: the GIL is held and the objects are alive. Both calls return a new reference
+            // or null, and a null ends the list of arguments.
+            let same = unsafe {
+                let (method, tensor) = (self.data_ptr.as_ptr(), tensor.as_ptr());
+                let end = null_mut::<ffi::PyObject>();
+                is(py, ffi::PyObject_CallFunctionObjArgs(method, tensor, end), *address)
+                    && version.is_none_or(|version| {
+                        is(py, ffi::PyObject_GetAttr(tensor, counter.as_ptr()), version)
+                    })
+            };
+            if !same {
                 return Ok(false);
             }
         }
@@ -62,6 +75,24 @@ impl Watch {
         }
         self.stamps.iter().try_for_each(|(tensor, ..)| visit.call(tensor))?;
         self.norms.iter().try_for_each(|norm| visit.call(norm))
+    }
+}
+
+/// Whether a call returned `expected`. A tensor that fails to answer has been swapped for one of
+/// another kind, so that is a no.
+///
+/// # Safety
+///
+/// `result` is a new reference, or null with an exception set.
+unsafe fn is(py: Python<'_>, result: *mut ffi::PyObject, expected: usize) -> bool {
+    // SAFETY: passed on from the caller; `PyLong_AsSize_t` takes any object.
+    unsafe {
+        let found = Bound::from_owned_ptr_or_opt(py, result);
+        let same = found.is_some_and(|found| ffi::PyLong_AsSize_t(found.as_ptr()) == expected);
+        if !same {
+            ffi::PyErr_Clear();
+        }
+        same
     }
 }
 

@@ -305,6 +305,15 @@ def test_a_dropped_model_is_freed(x, keep_guard):
             guard.scan()
 
 
+def test_a_detached_model_is_freed_without_the_collector(x):
+    model = Net().eval()
+    with bitmend.protect(model):
+        model(x)
+    gone = weakref.ref(model)
+    del model
+    assert gone() is None
+
+
 def test_the_guard_need_not_be_kept(net, x):
     kept = snapshot(net)
     bitmend.protect(net)
