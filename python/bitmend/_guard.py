@@ -68,7 +68,7 @@ class Guard:
         """
         try:
             with self._lock:
-                synchronize(self._settle(may_write=repair).devices)
+                self._settle(may_write=repair)
                 report = self._core.scan(repair)
             if not report.clean:
                 torch.clear_autocast_cache()
@@ -83,8 +83,7 @@ class Guard:
         """
         try:
             with self._lock:
-                for ordinal in self._settle().devices:
-                    torch.cuda.current_stream(ordinal).synchronize()
+                self._settle()
                 return self._core.poll()
         finally:
             self._announce(self._core)
@@ -111,6 +110,7 @@ class Guard:
                 self._reseal(attachment, Census(attachment.module, self._options))
             else:
                 self._wounds.accept()
+        self._announce(self._core)
 
     def updating(self) -> AbstractContextManager[None]:
         """Declares a change to the weights: repairs first, and reseals when the block ends.
@@ -128,6 +128,8 @@ class Guard:
             for attachment in filter(None, [self._attachment(), *self._wrappers]):
                 attachment.detach()
         _process.withdraw(self)
+        # What a replayed graph found since the last poll.
+        self._announce(self._core)
 
     def __enter__(self) -> "Guard":
         return self
@@ -342,7 +344,6 @@ class Guard:
             return wounds
         if not (incoming and self._overwrites_changes(attachment.module, census, incoming)):
             census = self._settle()
-        synchronize(census.devices)
         damaged: tuple[Damage, ...]
         try:
             damaged = self._core.scan(True).damaged

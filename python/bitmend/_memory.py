@@ -107,6 +107,6 @@ def current_streams(devices: Iterable[int]) -> list[tuple[int, int]]:
 
 
 def synchronize(devices: Iterable[int]) -> None:
-    """Waits for all streams: outside a forward the core knows none, yet must see every write."""
+    """Waits for all streams: a seal or an injection must come after every write in flight."""
     for ordinal in devices:
         torch.cuda.synchronize(ordinal)

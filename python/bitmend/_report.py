@@ -110,7 +110,7 @@ class IntegrityError(RuntimeError):
     damaged: tuple[Damage, ...]
     """Where the damage is."""
     retryable: bool
-    """True if the weights are whole again and only this forward's answer was thrown away."""
+    """True if the damage has been dealt with since, so that the forward can be run again."""
 
     # Unpickling passes only the message, and then restores the attributes.
     def __init__(
