@@ -43,11 +43,12 @@ def main() -> None:
     size = guard.coverage.protected_bytes
 
     # All that a guarded call does, for all 320 tensors, but with a core that scans just one float.
-    guard._core = bitmend.protect(tiny := torch.nn.Linear(1, 1, bias=False))._core
+    # Under `exact`, even that would come with a scan of 96 KiB of parity.
+    tiny = torch.nn.Linear(1, 1, bias=False)
+    guard._core = bitmend.protect(tiny, policy="zscore")._core
     warm = statistics.median(microseconds(model.nothing) for _ in range(100 * len(rounds)))
     cold = statistics.median(microseconds(model.nothing, evict) for _ in rounds)
     assert guard.stats.scans == 101 * len(rounds)
-    del tiny
 
     threads = _native.scan_threads()
     print(f"torch {torch.__version__}, scan threads: {threads}; medians")

@@ -10,7 +10,7 @@ from torch import Tensor, jit, nn
 from torch._C import DisableTorchFunction
 from torch.nn.modules.batchnorm import _NormBase
 
-from . import _native
+from . import _fields, _native
 from ._memory import FLOATS, Held, Region, ordinals, out_of_reach
 from ._options import Options, is_a
 
@@ -152,8 +152,14 @@ class Census:
             else:
                 norms.append(vars(norm))
         unique = {id(held.tensor): held for held in self.tensors.values()}.values()
-        stamps = [(held.tensor, held.region.address, held.version) for held in unique]
-        return _native.Watch(Tensor.data_ptr, tables, stamps, norms), probes
+        words, stamps = [], []
+        with DisableTorchFunction():
+            for held in unique:
+                if found := _fields.words(held):
+                    words += found
+                else:
+                    stamps.append((held.tensor, held.region.address, held.version))
+        return _native.Watch(tables, words, stamps, norms), probes
 
 
 _Place = tuple[str, tuple[nn.Module, ...]]

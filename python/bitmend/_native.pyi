@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, final
 
 from torch import Tensor
@@ -51,8 +51,8 @@ class Injection:
 class Watch:
     def __new__(
         cls,
-        data_ptr: Callable[[Tensor], int],
         tables: Sequence[tuple[dict[str, Any], Sequence[tuple[object] | None]]],
+        words: Sequence[tuple[int, int]],
         stamps: Sequence[tuple[Tensor, int, int | None]],
         norms: Sequence[dict[str, Any]],
     ) -> Self: ...

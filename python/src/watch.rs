@@ -3,7 +3,7 @@
 //! It is most of what the binding costs, so it is one native loop that only answers yes or no.
 //! When the answer is no, Python finds out what changed.
 
-use std::ptr::null_mut;
+use std::ptr::{null_mut, with_exposed_provenance};
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict};
@@ -18,9 +18,10 @@ type Stamp = (Py<PyAny>, usize, Option<usize>);
 
 #[pyclass(frozen, module = "bitmend._native")]
 pub struct Watch {
-    /// `Tensor.data_ptr`, looked up once.
-    data_ptr: Py<PyAny>,
     tables: Vec<Table>,
+    /// Addresses inside torch's own records of the tensors, and what they hold.
+    words: Vec<(usize, u64)>,
+    /// The tensors that have no `words`, about which torch is asked.
     stamps: Vec<Stamp>,
     /// The `__dict__` of each module that must stay in evaluation mode.
     norms: Vec<Py<PyDict>>,
@@ -30,31 +31,31 @@ pub struct Watch {
 impl Watch {
     #[new]
     fn new(
-        data_ptr: Py<PyAny>,
         tables: Vec<Table>,
+        words: Vec<(usize, u64)>,
         stamps: Vec<Stamp>,
         norms: Vec<Py<PyDict>>,
     ) -> Self {
-        Self { data_ptr, tables, stamps, norms }
+        Self { tables, words, stamps, norms }
     }
 
     fn unchanged(&self, py: Python<'_>) -> PyResult<bool> {
         if !self.tables.iter().all(|(table, held)| holds(table.bind(py), held)) {
             return Ok(false);
         }
-        let counter = intern!(py, "_version");
+        // SAFETY: `bitmend._fields.words` gives aligned addresses, each valid while those before it
+        // hold what they did, and `all` stops at the first that does not.
+        let read = |address| unsafe { with_exposed_provenance::<u64>(address).read_volatile() };
+        if !self.words.iter().all(|&(address, word)| read(address) == word) {
+            return Ok(false);
+        }
+        let (data_ptr, counter) = (intern!(py, "data_ptr"), intern!(py, "_version"));
         for (tensor, address, version) in &self.stamps {
-            // SAFETY: the GIL is held and the objects are alive. Both calls return a new reference
-            // or null, and a null ends the list of arguments.
-            let same = unsafe {
-                let (method, tensor) = (self.data_ptr.as_ptr(), tensor.as_ptr());
-                let end = null_mut::<ffi::PyObject>();
-                is(py, ffi::PyObject_CallFunctionObjArgs(method, tensor, end), *address)
-                    && version.is_none_or(|version| {
-                        is(py, ffi::PyObject_GetAttr(tensor, counter.as_ptr()), version)
-                    })
-            };
-            if !same {
+            let tensor = tensor.bind(py);
+            // A tensor that no longer answers has been swapped for one of another kind.
+            let found = tensor.call_method0(data_ptr).and_then(|found| found.extract());
+            let count = || tensor.getattr(counter).and_then(|count| count.extract()).ok();
+            if found.ok() != Some(*address) || version.is_some() && count() != *version {
                 return Ok(false);
             }
         }
@@ -75,24 +76,6 @@ impl Watch {
         }
         self.stamps.iter().try_for_each(|(tensor, ..)| visit.call(tensor))?;
         self.norms.iter().try_for_each(|norm| visit.call(norm))
-    }
-}
-
-/// Whether a call returned `expected`. A tensor that fails to answer has been swapped for one of
-/// another kind, so that is a no.
-///
-/// # Safety
-///
-/// `result` is a new reference, or null with an exception set.
-unsafe fn is(py: Python<'_>, result: *mut ffi::PyObject, expected: usize) -> bool {
-    // SAFETY: passed on from the caller; `PyLong_AsSize_t` takes any object.
-    unsafe {
-        let found = Bound::from_owned_ptr_or_opt(py, result);
-        let same = found.is_some_and(|found| ffi::PyLong_AsSize_t(found.as_ptr()) == expected);
-        if !same {
-            ffi::PyErr_Clear();
-        }
-        same
     }
 }
 

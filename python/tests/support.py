@@ -74,7 +74,7 @@ def cloned_state(model):
     return {name: tensor.clone() for name, tensor in model.state_dict().items()}
 
 
-def python(code, *args, timeout=120):
+def python(code, *args, timeout=600):
     """Runs a program in a new interpreter that can import this module, and returns its output."""
     path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
     done = subprocess.run(

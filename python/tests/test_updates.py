@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import bitmend
+from bitmend import _fields
 from support import Net, cloned_state, differences, flip, python, ruin, snapshot
 
 
@@ -153,8 +154,19 @@ UNDECLARED = {
 each_undeclared = pytest.mark.parametrize(("update", "said"), UNDECLARED.values(), ids=UNDECLARED)
 
 
+def test_this_torchs_fields_are_read_directly(net):
+    with torch.inference_mode():
+        net.register_buffer("uncounted", torch.ones(9)[2:])
+    census = bitmend.protect(net)._attachment().census
+    assert all(map(_fields.words, census.tensors.values())) and census.is_current()
+    net.uncounted.data = net.uncounted[1:]
+    assert not census.is_current()
+
+
 @each_undeclared
-def test_an_undeclared_update_raises_and_writes_nothing(net, x, update, said):
+@pytest.mark.parametrize("offsets", [_fields.OFFSETS, None], ids=["read", "asked"])
+def test_an_undeclared_update_raises_and_writes_nothing(net, x, update, said, offsets, monkeypatch):
+    monkeypatch.setattr(_fields, "OFFSETS", offsets)
     guard = bitmend.protect(net)
     update(net)
     flip(net.bn.weight, bit=0)

@@ -1,0 +1,101 @@
+"""Where torch keeps a tensor's address and version, so that they can be read without a call.
+
+Asking torch costs about 150 ns a question, or 100 µs a forward for ResNet-50, which is more than
+its scan on a GPU. The offsets are not assumed: they are found on sample tensors at import. If that
+fails, or a tensor does not bear them out, torch is asked after all.
+"""
+
+import ctypes
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._memory import Held
+
+Word = tuple[int, int]
+"""An address, and the 64 bits that it holds."""
+
+
+class _Offsets(NamedTuple):
+    impl: int
+    """In the Python object."""
+    storage: int
+    start: int
+    counter: int
+    """These three in the TensorImpl."""
+    data: int
+    """In the StorageImpl."""
+    version: int
+    """In the version counter."""
+
+
+def _read(address: int) -> int:
+    return ctypes.c_uint64.from_address(address).value
+
+
+def _version_at(address: int) -> int:
+    return ctypes.c_uint32.from_address(address).value
+
+
+def _find_offsets() -> _Offsets | None:
+    def find(base: int, size: int, value: int) -> int:
+        return next(offset for offset in range(8, size, 8) if _read(base + offset) == value)
+
+    with torch.inference_mode(False):
+        sample = torch.zeros(8000, device="cpu")[7919:].data
+        for _ in range(23):
+            sample.add_(1)
+        # Both share the storage; only the first shares the version counter.
+        sharing, apart = sample.detach(), sample.data
+    try:
+        impl, storage = sample._cdata, sample.untyped_storage()
+        (counter,) = (
+            offset
+            for offset in range(16, 56, 8)
+            if _read(impl + offset)
+            == _read(sharing._cdata + offset)
+            != _read(apart._cdata + offset)
+        )
+        shared = _read(impl + counter)
+        if shared < 1 << 16 or shared % 8:
+            return None
+        return _Offsets(
+            impl=find(id(sample), Tensor.__mro__[1].__basicsize__, impl),
+            storage=find(impl, 56, storage._cdata),
+            start=find(impl, 176, 7919),
+            counter=counter,
+            data=find(storage._cdata, 56, storage.data_ptr()),
+            version=next(at for at in (8, 16) if _version_at(shared + at) == sample._version),
+        )
+    except (AttributeError, StopIteration, ValueError):
+        return None
+
+
+OFFSETS = _find_offsets()
+
+
+def words(held: Held) -> list[Word] | None:
+    """Memory that stays as it is until the tensor is moved or written to, if that is known.
+
+    Each address is valid for as long as `held` lives and the words before it are unchanged.
+    """
+    if OFFSETS is None:
+        return None
+    impl, storage = held.tensor._cdata, held.memory.untyped_storage()
+    found = [
+        (id(held.tensor) + OFFSETS.impl, impl),
+        (impl + OFFSETS.storage, storage._cdata),
+        (impl + OFFSETS.start, int(held.memory.storage_offset())),
+        (storage._cdata + OFFSETS.data, storage.data_ptr()),
+    ]
+    if any(_read(address) != value for address, value in found):
+        return None
+    counter = _read(impl + OFFSETS.counter)
+    found.append((impl + OFFSETS.counter, counter))
+    if held.version is None:
+        return found
+    version = counter + OFFSETS.version
+    if not counter or _version_at(version) != held.version:
+        return None
+    return [*found, (version, _read(version))]
