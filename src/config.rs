@@ -1,6 +1,7 @@
 //! The guard's options.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -102,6 +103,9 @@ pub struct Config {
     pub(crate) on_failure: OnFailure,
     pub(crate) on_update: OnUpdate,
     pub(crate) on_event: Option<EventHandler>,
+    pub(crate) seal: Option<PathBuf>,
+    /// Tensors that the adapter knows to be in no checkpoint, and so in no seal.
+    pub(crate) unsaved: Vec<String>,
     include: Vec<WildMatch>,
     exclude: Vec<WildMatch>,
     /// Tests pin the back end and the keys, to compare back ends bit for bit.
@@ -118,6 +122,8 @@ impl Default for Config {
             on_failure: OnFailure::default(),
             on_update: OnUpdate::default(),
             on_event: None,
+            seal: None,
+            unsaved: Vec::new(),
             include: Vec::new(),
             exclude: Vec::new(),
             engine: None,
@@ -155,6 +161,16 @@ impl Config {
     /// Calls `handler` for each event, on the thread that scanned, with no lock of the guard held.
     pub fn on_event(self, handler: impl Fn(&Event) + Send + Sync + 'static) -> Self {
         Self { on_event: Some(Arc::new(handler)), ..self }
+    }
+
+    /// Checks the tensors against the file that `bitmend seal` wrote for their checkpoint, and
+    /// repairs them, before they are first sealed in memory. Later updates are not checked.
+    ///
+    /// Tensors are matched by name and compared in logical order, whatever their strides. A seal
+    /// of another model or dtype is an error, and so is damage beyond repair, whatever
+    /// `on_failure` says. Repairs count in the stats and go to `on_event`.
+    pub fn seal(self, path: impl Into<PathBuf>) -> Self {
+        Self { seal: Some(path.into()), ..self }
     }
 
     /// Guards only tensors whose whole name matches this pattern or another included one.
@@ -204,6 +220,7 @@ impl fmt::Debug for Config {
             .field("statistics", &self.statistics)
             .field("on_failure", &self.on_failure)
             .field("on_update", &self.on_update)
+            .field("seal", &self.seal)
             .finish_non_exhaustive()
     }
 }

@@ -8,6 +8,7 @@ pub use crate::backend::cpu::Isa;
 use crate::backend::cpu::Team;
 pub use crate::backend::cuda::{CudaDevice, CudaSummary, cuda_summary};
 use crate::backend::memory;
+pub use crate::checkpoint::fuzz;
 use crate::{Config, DType, Device, Guard, Policy, Region, Result};
 
 /// Makes `engine` scan host memory.
@@ -19,6 +20,12 @@ pub fn with_engine(mut config: Config, engine: Engine) -> Config {
 /// Derives the keys from `seed` instead of drawing them at random.
 pub fn with_seed(mut config: Config, seed: u64) -> Config {
     config.seed = Some(seed);
+    config
+}
+
+/// Names the tensors that no checkpoint holds, so that [`Config::seal`] does not look for them.
+pub fn with_unsaved(mut config: Config, tensors: Vec<String>) -> Config {
+    config.unsaved = tensors;
     config
 }
 

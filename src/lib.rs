@@ -7,6 +7,7 @@
 //! - [`inject`] applies a [`Fault`], to test a guard or a model.
 
 mod backend;
+mod checkpoint;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;

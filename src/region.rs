@@ -87,6 +87,11 @@ impl Region {
         self.axes.iter().fold(1, |count, axis| count.saturating_mul(axis.size))
     }
 
+    /// True if each element lies as far from the first as the same element of `other` does.
+    pub(crate) fn has_layout_of(&self, other: &Self) -> bool {
+        (self.dtype, &self.axes) == (other.dtype, &other.axes)
+    }
+
     /// The addresses from the first element to the end of the last, gaps included.
     pub(crate) fn extent(&self) -> Range<usize> {
         let last = self.axes.iter().fold(0usize, |last, axis| {

@@ -14,6 +14,12 @@ pub(crate) fn printable(text: &str) -> String {
     shown
 }
 
+/// `1 tensor`, `2 tensors`.
+#[cfg(feature = "cli")]
+pub(crate) fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 #[cfg(test)]
 mod tests {
     use super::printable;

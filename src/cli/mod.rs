@@ -1,14 +1,19 @@
 //! The `bitmend` command: parses the arguments, calls one subcommand, and turns what comes of it
 //! into an exit code. Each subcommand is a module with an `Args` and a `run`.
 
+mod audit;
 mod demo;
+mod destination;
 mod doctor;
+mod inject;
 #[cfg(feature = "torch")]
 pub mod model;
 mod model_args;
 #[cfg_attr(not(feature = "torch"), allow(dead_code, reason = "some of it serves only models"))]
 mod output;
 mod run;
+mod seal;
+mod verify;
 
 use std::ffi::OsString;
 
@@ -42,6 +47,14 @@ enum Command {
     Demo(demo::Args),
     /// Classify images under the guard, with or without a fault
     Run(run::Args),
+    /// Look for flipped values in a checkpoint, with no reference to compare it with
+    Audit(audit::Args),
+    /// Write FILE.bitmend, with which a checkpoint can be verified and repaired
+    Seal(seal::Args),
+    /// Compare a checkpoint with its seal, and restore it byte for byte
+    Verify(verify::Args),
+    /// Write a damaged copy of a checkpoint, and the list of its faults
+    Inject(inject::Args),
     /// Show what this build and this machine can do, and test the guard on it
     Doctor(doctor::Args),
 }
@@ -51,6 +64,10 @@ impl Command {
         match self {
             Self::Demo(args) => demo::run(args, out),
             Self::Run(args) => run::run(args, out),
+            Self::Audit(args) => audit::run(args, out),
+            Self::Seal(args) => seal::run(args, out),
+            Self::Verify(args) => verify::run(args, out),
+            Self::Inject(args) => inject::run(args, out),
             Self::Doctor(args) => doctor::run(args, out),
         }
     }

@@ -7,6 +7,7 @@ use std::io::{self, Write};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
+use crate::checkpoint::Progress;
 use crate::error::{Error, Result};
 use crate::report::Coverage;
 use crate::text::printable;
@@ -70,6 +71,12 @@ pub(super) fn progress(label: &str, total: u64) -> ProgressBar {
 /// A [`progress`] bar that counts bytes.
 pub(super) fn byte_progress(label: &str, total: u64) -> ProgressBar {
     bar(label, total, "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {eta}")
+}
+
+/// Does `work` under a [`byte_progress`] bar, which it advances through its argument.
+pub(super) fn with_bytes<T>(label: &str, total: usize, work: impl FnOnce(Progress<'_>) -> T) -> T {
+    let bar = byte_progress(label, total as u64);
+    work(&|done| bar.inc(done as u64))
 }
 
 fn bar(label: &str, total: u64, template: &str) -> ProgressBar {

@@ -10,6 +10,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use self::forward::Pending;
 use self::scan::{Ledger, Outcome};
 use crate::backend::{Backend, Findings, Lost};
+use crate::checkpoint::sidecar;
 use crate::config::{Config, OnFailure};
 use crate::error::{Cause, Error, IntegrityError, Result};
 use crate::region::Region;
@@ -77,7 +78,7 @@ impl Update {
 }
 
 impl Guard {
-    /// Seals the regions as they are now.
+    /// Seals the regions as they are now, or as [`Config::seal`] says they should be.
     ///
     /// # Safety
     ///
@@ -86,17 +87,21 @@ impl Guard {
     /// Rust reference to a region's memory is alive.
     pub unsafe fn new(regions: Vec<Region>, config: Config) -> Result<Self> {
         config.validate()?;
+        // SAFETY: passed on from the caller.
+        let loaded = unsafe { sidecar::load::restore(&regions, &config)? };
         let mut state = State {
             seal: None,
             updating: false,
             generation: 0,
             ledgers: Vec::new(),
             marked: BTreeSet::new(),
-            stats: Stats::default(),
+            stats: Stats { repaired: loaded.repaired, ..Stats::default() },
         };
         // SAFETY: passed on from the caller.
         unsafe { state.reseal(regions, &config, Vec::new())? };
-        Ok(Self { config, state: Mutex::new(state) })
+        let guard = Self { config, state: Mutex::new(state) };
+        guard.announce(&loaded);
+        Ok(guard)
     }
 
     /// Scans all regions now and, with `repair`, repairs them; damage that has to be left is then an

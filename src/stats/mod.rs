@@ -10,6 +10,9 @@ pub(crate) use select::summarise;
 
 /// A value past the threshold is a suspect if it is this many times the largest one inside it.
 const SUSPECT_RATIO: f64 = 256.0;
+/// With MAD = 0 all but the median is past the threshold, as in a pair of constants such as
+/// (0.001, 1). This asks for more, and still sees the top exponent bit of f16.
+const SUSPECT_RATIO_WITHOUT_SPREAD: f64 = 32_768.0;
 
 /// What sealing learns about a float tensor. Values are bit patterns of its type, and are zero if
 /// it holds no finite value.
@@ -49,9 +52,9 @@ impl Summary {
             // Masks hold infinities by the row; a flip makes one.
             self.positive_inf + self.negative_inf == 1
         } else {
+            let ratio = if self.mad == 0 { SUSPECT_RATIO_WITHOUT_SPREAD } else { SUSPECT_RATIO };
             // Beside nothing but zeros, as in a mask, no magnitude is out of scale.
-            largest_inside != 0
-                && float.value(bits).abs() >= SUSPECT_RATIO * float.value(largest_inside)
+            largest_inside != 0 && float.value(bits).abs() >= ratio * float.value(largest_inside)
         }
     }
 }

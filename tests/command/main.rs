@@ -1,12 +1,12 @@
 //! The `bitmend` program as a user runs it.
 
+mod checkpoints;
 #[cfg(feature = "torch")]
 mod hub;
 #[cfg(feature = "torch")]
 mod images;
 #[cfg(feature = "torch")]
 mod models;
-#[cfg(feature = "torch")]
 mod python;
 
 use std::ffi::OsStr;

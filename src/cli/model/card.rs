@@ -60,7 +60,8 @@ enum Size {
 impl Card {
     /// Reads the files in the folder of `model`, and takes the default for what they do not say.
     pub(super) fn beside(model: &Path) -> Result<Self> {
-        let mut file = model.with_file_name("config.json");
+        let name = "config.json";
+        let mut file = if model.is_dir() { model.join(name) } else { model.with_file_name(name) };
         let config: ModelConfig = read(&file)?.unwrap_or_default();
         let mut labels = config.id2label;
         labels.extend(config.label_names.into_iter().enumerate());

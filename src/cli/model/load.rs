@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use safetensors::SafeTensors;
 use tch::nn::VarStore;
 use tch::vision::resnet;
 use tch::{CModule, Kind, Tensor};
 
+use crate::checkpoint::{Checkpoint, names};
+use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::torch::{Network, catch};
 
@@ -23,18 +24,6 @@ pub(super) const RESNETS: [(&str, Architecture); 5] = [
     ("resnet152", |store, classes| Network::new(resnet::resnet152(&store.root(), classes), store)),
 ];
 
-/// The tensors of a weights file, under torchvision's names.
-fn read_weights(file: &Path) -> Result<BTreeMap<String, Tensor>> {
-    let bytes = fs::read(file).map_err(|error| Error::file(file, error))?;
-    let tensors = SafeTensors::deserialize(&bytes)
-        .map_err(|error| Error::file(file, format_args!("not a safetensors file ({error})")))?;
-    let tensors = tensors.tensors().into_iter().map(|(name, view)| {
-        let name = name.trim_start_matches("module.").trim_start_matches("_orig_mod.");
-        Ok((name.to_owned(), Tensor::try_from(view).map_err(|error| Error::file(file, error))?))
-    });
-    tensors.collect()
-}
-
 /// The architecture `name` with the weights in `file`, which must fit it exactly.
 pub(super) fn resnet(
     (name, architecture): (&str, Architecture),
@@ -43,9 +32,11 @@ pub(super) fn resnet(
     kind: Kind,
 ) -> Result<Network> {
     let misfit = |reason: String| Error::file(file, format_args!("not {name} weights: {reason}"));
-    let mut weights = read_weights(file)?;
-    let classes = match weights.get("fc.weight").map(Tensor::size).as_deref() {
-        Some(&[classes, features]) if classes > 0 && features > 0 => classes,
+    let checkpoint = Checkpoint::open(file)?;
+    let stored: Vec<&str> = checkpoint.tensors.iter().map(|tensor| &*tensor.name).collect();
+    let head = names::pair(&["fc.weight", "fc.bias", "conv1.weight"], &stored)[0];
+    let classes = match head.map(|number| &checkpoint.tensors[number].layout.shape[..]) {
+        Some(&[classes, features]) if classes > 0 && features > 0 => classes as i64,
         _ => return Err(misfit("there is no matrix fc.weight".into())),
     };
     let mut network = catch(|| Ok(architecture(VarStore::new(device), classes)))?;
@@ -54,16 +45,36 @@ pub(super) fn resnet(
         network.store.set_kind(kind);
         Ok(())
     })?;
-    for (key, mut variable) in network.store.variables().into_iter().collect::<BTreeMap<_, _>>() {
-        let tensor = weights.remove(&key).ok_or_else(|| misfit(format!("{key} is missing")))?;
-        let (found, needed) = (tensor.size(), variable.size());
-        if found != needed {
+    let variables: BTreeMap<_, _> = network.store.variables().into_iter().collect();
+    let pairs = names::pair(&variables.keys().map(String::as_str).collect::<Vec<_>>(), &stored);
+    for ((key, mut variable), number) in variables.into_iter().zip(&pairs) {
+        let tensor =
+            &checkpoint.tensors[number.ok_or_else(|| misfit(format!("{key} is missing")))?];
+        let (found, needed) = (&tensor.layout.shape, variable.size());
+        if !found.iter().map(|&size| size as i64).eq(needed.iter().copied()) {
             return Err(misfit(format!("{key} has shape {found:?}, not {needed:?}")));
         }
-        variable.f_copy_(&tensor)?;
+        let kind = match tensor.layout.dtype {
+            DType::F16 => Kind::Half,
+            DType::BF16 => Kind::BFloat16,
+            DType::F32 => Kind::Float,
+            DType::F64 => Kind::Double,
+            _ => return Err(misfit(format!("{key} is {}, not a plain float", tensor.type_name))),
+        };
+        variable.f_copy_(&Tensor::f_from_data_size(
+            &checkpoint.elements(tensor),
+            &needed,
+            kind,
+        )?)?;
     }
-    // A deeper ResNet has all the tensors of a shallower one.
-    match weights.keys().find(|key| !key.ends_with("num_batches_tracked")) {
+    // A deeper ResNet has all the blocks of a shallower one, and more beside them. Tensors that lie
+    // elsewhere, such as an optimizer's, do no harm.
+    let stem = |number: usize| stored[number].split_once("layer").map(|(stem, _)| stem);
+    let stems: Vec<_> = pairs.iter().flatten().filter_map(|&number| stem(number)).collect();
+    let blocks =
+        (0..stored.len()).filter(|&number| stem(number).is_some_and(|s| stems.contains(&s)));
+    let unused = blocks.filter(|&number| !pairs.contains(&Some(number)));
+    match unused.map(|number| stored[number]).find(|key| !names::is_counter(key)) {
         Some(key) => Err(misfit(format!("{name} has no {key}"))),
         None => Ok(network),
     }

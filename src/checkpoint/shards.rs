@@ -1,0 +1,89 @@
+//! Finds the files of a checkpoint that is given as a folder or as an index of shards.
+
+use std::collections::BTreeMap;
+use std::path::{Component, Path, PathBuf};
+
+use super::format::without_bom;
+use super::tensor::brief;
+use crate::error::{Error, Result};
+
+/// The index of the largest published models has about a fifth of this.
+const MAX_INDEX_BYTES: usize = 64 << 20;
+
+/// The shard of each tensor that an index lists.
+pub(super) fn read_index(json: &[u8]) -> Result<BTreeMap<String, String>, String> {
+    #[derive(serde::Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    if json.len() > MAX_INDEX_BYTES || json.iter().filter(|&&byte| byte == b':').count() > 1 << 21 {
+        return Err("JSON, and too much of it to be an index of shards".to_owned());
+    }
+    let Index { weight_map } = serde_json::from_slice(without_bom(json)).map_err(|error| {
+        format!("JSON, but no valid index of shards: {}", brief(&error.to_string()))
+    })?;
+    weight_map.values().try_for_each(|shard| check_name(shard))?;
+    Ok(weight_map)
+}
+
+/// Refuses a file name that could lead out of the checkpoint's folder.
+pub(super) fn check_name(name: &str) -> Result<(), String> {
+    let parts = || Path::new(name).components().filter(|part| *part != Component::CurDir);
+    if parts().next().is_some() && parts().all(|part| matches!(part, Component::Normal(_))) {
+        Ok(())
+    } else {
+        Err(format!("it names the file `{}`, which is not inside its folder", brief(name)))
+    }
+}
+
+/// The files in `folder` whose names have this ending, sorted. Hidden ones are left out.
+pub(super) fn list(folder: &Path, ending: &str) -> Result<Vec<PathBuf>> {
+    let mut found = Vec::new();
+    for entry in std::fs::read_dir(folder).map_err(|error| Error::file(folder, error))? {
+        let entry = entry.map_err(|error| Error::file(folder, error))?;
+        let name = entry.file_name().to_string_lossy().to_ascii_lowercase();
+        if name.ends_with(ending) && !name.starts_with('.') && name != "training_args.bin" {
+            found.push(entry.path());
+        }
+    }
+    found.sort();
+    Ok(found)
+}
+
+/// What `path` stands for: itself, or else the index or the weight files in that folder.
+pub(super) fn locate(path: &Path) -> Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    // A folder from a model hub often has the same weights in several formats.
+    for ending in [".safetensors.index.json", ".safetensors", ".index.json", ".bin", ".pt", ".pth"]
+    {
+        match &list(path, ending)?[..] {
+            [] => {}
+            found if are_all_shards(found) => return Ok(found.to_vec()),
+            [one] if shard_total(one).is_none() => return Ok(vec![one.clone()]),
+            [one] => return Err(Error::file(one, "the other shards and their index are missing")),
+            found => {
+                let [first, second] = [0, 1].map(|i| file_name(&found[i]));
+                let reason = format!(
+                    "holds {first} and {second}, which are not one whole set of shards; name one file"
+                );
+                return Err(Error::file(path, reason));
+            }
+        }
+    }
+    Err(Error::file(path, "a folder with no index, .safetensors, .bin, .pt or .pth file in it"))
+}
+
+/// The total in a name such as `model-00001-of-00003.safetensors`.
+fn shard_total(path: &Path) -> Option<usize> {
+    path.file_stem()?.to_str()?.rsplit_once("-of-")?.1.parse().ok()
+}
+
+fn are_all_shards(paths: &[PathBuf]) -> bool {
+    paths.iter().all(|path| shard_total(path) == Some(paths.len()))
+}
+
+pub(super) fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
