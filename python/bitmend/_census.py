@@ -26,6 +26,8 @@ class Census:
         """Weights that the options select, but that cannot be guarded."""
         self.names: dict[int, list[str]] = defaultdict(list)
         """The names of each tensor, by its `id`. Tied tensors have several."""
+        self.unsaved: list[str] = []
+        """Buffers that `state_dict()` leaves out."""
         self._norms: dict[str, nn.Module] = {}
 
         modules = list(_walk(model, "", ()))
@@ -100,6 +102,9 @@ class Census:
     def _note_module(self, prefix: str, owners: tuple[nn.Module, ...], options: Options) -> None:
         """Notes what a module holds besides parameters and buffers, and whether it is a norm."""
         module = owners[-1]
+        self.unsaved += [
+            prefix + key for key in vars(module).get("_non_persistent_buffers_set", ())
+        ]
         hidden = {}
         packed = "holds packed quantized weights, whose memory torch does not expose"
         for key, value in vars(module).items():

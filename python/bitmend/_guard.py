@@ -154,7 +154,7 @@ class Guard:
         census = Census(attachment.module, options)
         _process.refuse_nesting(self, attachment.module, census)
         synchronize(census.devices)
-        core = _native.Guard(census.regions(), options)
+        core = _native.Guard(census.regions(), options, census.unsaved)
         _warn_of_suspects(core)
         for name, reason in census.out_of_reach.items():
             others = len(census.out_of_reach) - 1
@@ -168,7 +168,8 @@ class Guard:
         """What `protect` does for a model that has this guard already."""
         with self._lock:
             attachment = self._attached()
-            if options != self._options:
+            # The weights may have been updated since they were last checked against this seal.
+            if options != self._options or (options.seal and options is not self._options):
                 # The new seal must not take in damage, or an update that nobody declared.
                 if self.scan().damaged:
                     raise IntegrityError(
@@ -182,6 +183,7 @@ class Guard:
                 if module not in known:
                     self._wrappers.add(wrapper := Attachment(self, module, prefix))
                     wrapper.attach()
+        self._announce(self._core)
 
     def _reseal(self, attachment: Attachment, census: Census) -> None:
         regions = census.regions()

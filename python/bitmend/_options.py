@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from os import PathLike
 from typing import Any
 
 from torch import jit, nn
@@ -24,6 +25,7 @@ class Options:
     on_update: str = "error"
     include: tuple[Selector, ...] = ()
     exclude: tuple[Selector, ...] = ()
+    seal: str | PathLike[str] | None = None
     methods: tuple[str, ...] = field(default=(), compare=False)
     on_event: Callable[[Event], object] | None = field(default=None, compare=False)
 
@@ -32,6 +34,7 @@ class Options:
             _require(option, getattr(self, option), "a string", _is_text)
         _require("threshold", self.threshold, "a number", lambda t: hasattr(t, "__float__"))
         _require("on_event", self.on_event, "a function", lambda f: f is None or callable(f))
+        _require("seal", self.seal, "a path", lambda p: p is None or isinstance(p, (str, PathLike)))
         for name in self.methods:
             _require("methods", name, "names of methods", _is_text)
         for option in ("include", "exclude"):

@@ -1,6 +1,7 @@
 """`bitmend.protect`."""
 
 from collections.abc import Callable, Iterable
+from os import PathLike
 from typing import Literal
 
 from torch import nn
@@ -24,6 +25,7 @@ def protect(
     on_failure: Literal["error", "approximate"] = "error",
     on_update: Literal["error", "reseal", "repair"] = "error",
     on_event: Callable[[Event], object] | None = None,
+    seal: str | PathLike[str] | None = None,
     methods: str | Iterable[str] | None = None,
 ) -> Guard:
     """Seals the model's parameters and buffers, and from now on scans them before each forward.
@@ -45,6 +47,9 @@ def protect(
         on_update: For a change that torch recorded but nobody declared, `error` raises
             `WeightsChanged`, `reseal` accepts it, and `repair` treats it as a fault.
         on_event: Called with an `Event` for each wrong element that a scan finds.
+        seal: The file that `bitmend seal` wrote for the model's checkpoint. The weights are first
+            checked against it, by name, and repaired. A seal of another model or dtype raises
+            `ValueError`, and damage beyond repair `IntegrityError`.
         methods: Methods to guard besides `forward`, `generate` and `forward_features`.
     """
     model, wrappers = unwrap(model)
@@ -56,6 +61,7 @@ def protect(
         on_update=on_update,
         include=several(include),
         exclude=several(exclude),
+        seal=seal,
         methods=several(methods),
         on_event=on_event,
     )

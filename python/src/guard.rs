@@ -3,6 +3,7 @@
 //! That class holds the storage of each region for as long as it is sealed, and checks that none
 //! has moved before every call that scans. Each `unsafe` here rests on that.
 
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use bitmend::{Config, Event, Stream};
@@ -21,11 +22,16 @@ struct Options {
     statistics: String,
     on_failure: String,
     on_update: String,
+    seal: Option<PathBuf>,
 }
 
 impl Options {
     fn config(&self) -> bitmend::Result<Config> {
-        Ok(Config::default()
+        let config = match &self.seal {
+            Some(path) => Config::default().seal(path),
+            None => Config::default(),
+        };
+        Ok(config
             .policy(self.policy.parse()?)
             .threshold(self.threshold)
             .statistics(self.statistics.parse()?)
@@ -60,12 +66,19 @@ fn take<T>(token: &mut Mutex<Option<T>>) -> PyResult<T> {
 
 #[pymethods]
 impl Guard {
+    /// `unsaved` names the tensors that a checkpoint's seal cannot have.
     #[new]
-    fn new(py: Python<'_>, regions: Vec<Described>, options: Options) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        regions: Vec<Described>,
+        options: Options,
+        unsaved: Vec<String>,
+    ) -> PyResult<Self> {
         let regions = convert::regions(regions)?;
         let events = Arc::new(Mutex::new(Vec::new()));
         let queue = events.clone();
-        let config = options.config().map_err(convert::error)?.on_event(move |event| {
+        let config = options.config().map_err(convert::error)?;
+        let config = bitmend::internals::with_unsaved(config, unsaved).on_event(move |event| {
             queue.lock().unwrap_or_else(PoisonError::into_inner).push(event.clone());
         });
         // SAFETY: see the module's note.
