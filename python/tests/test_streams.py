@@ -79,4 +79,4 @@ def test_autocast_casts_again_while_the_verdict_is_unknown(net, x, core):
 def test_a_device_that_is_not_there_is_an_error_and_never_the_cpu():
     memory = torch.ones(4)
     with pytest.raises(RuntimeError, match=r"(?i)cuda"):
-        _native.Guard([Region("w", memory.data_ptr(), ((4, 1),), "f32", 99)], Options())
+        _native.Guard([Region("w", memory.data_ptr(), ((4, 1),), "f32", 99)], Options(), [])
