@@ -1,15 +1,28 @@
 //! The demo's photos. They are public-domain or CC0 images that scikit-image ships in its wheel.
+//!
+//! pip fetches the wheel, because it knows the user's package mirror, proxy and credentials.
 
-use std::path::PathBuf;
+use std::fs;
+use std::io::Cursor;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 
-use super::download::{self, failed};
-use crate::error::Result;
+use sha2::{Digest, Sha256};
+
+use super::download;
+use crate::cli::output;
+use crate::error::{Error, Result};
+use crate::text::printable;
+use crate::torch::libtorch::Library;
 
 const PHOTOS: [&str; 3] = ["chelsea.png", "coffee.png", "camera.png"];
 
-const WHEEL: &str = "https://files.pythonhosted.org/packages/dd/9b/\
-    9fb556463a34d9842491d72a421942c8baff4281025859c84fcdb5e7e602/\
-    scikit_image-0.25.2-cp311-cp311-manylinux_2_17_x86_64.manylinux2014_x86_64.whl";
+/// Nothing is installed, so one platform's wheel serves everywhere.
+const PIP_DOWNLOAD: &str = "-m pip download --quiet --disable-pip-version-check --no-deps \
+    --only-binary :all: --implementation cp --python-version 3.11 \
+    --platform manylinux2014_x86_64 scikit-image==0.25.2 --dest";
+const WHEEL: &str =
+    "scikit_image-0.25.2-cp311-cp311-manylinux_2_17_x86_64.manylinux2014_x86_64.whl";
 const WHEEL_SHA256: &str = "24cc986e1f4187a12aa319f777b36008764e856e5013666a4a83f8df083c2641";
 
 /// The folder that holds the photos.
@@ -22,14 +35,50 @@ pub fn fetch() -> Result<Vec<PathBuf>> {
     let folder = cache()?;
     let paths = PHOTOS.map(|name| folder.join(name));
     if !paths.iter().all(|path| path.is_file()) {
-        let response = download::agent().get(WHEEL).call().map_err(|error| failed(WHEEL, error))?;
-        let label = "scikit-image's photos from PyPI";
-        let wheel = download::receive(WHEEL, response, Some(WHEEL_SHA256), label, &folder)?;
-        let mut wheel = zip::ZipArchive::new(wheel).map_err(|error| failed(WHEEL, error))?;
+        let mut wheel = zip::ZipArchive::new(Cursor::new(wheel()?)).map_err(failed)?;
         for name in PHOTOS {
-            let photo = wheel.by_name(&format!("skimage/data/{name}"));
-            download::store(&folder, name, photo.map_err(|error| failed(WHEEL, error))?)?;
+            let photo = wheel.by_name(&format!("skimage/data/{name}")).map_err(failed)?;
+            download::store(&folder, name, photo)?;
         }
     }
     Ok(paths.into())
+}
+
+fn wheel() -> Result<Vec<u8>> {
+    output::note("downloading scikit-image's photos with pip (15 MB)");
+    let folder = tempfile::tempdir().map_err(failed)?;
+    let python = python_with_pip().ok_or_else(|| failed("no Python with pip was found"))?;
+    let mut pip = Command::new(python);
+    let pip = pip.args(PIP_DOWNLOAD.split(' ')).arg(folder.path()).output().map_err(failed)?;
+    if !pip.status.success() {
+        let complaint = String::from_utf8_lossy(&pip.stderr);
+        return Err(failed(complaint.trim().lines().last().unwrap_or("pip failed")));
+    }
+    let wheel = fs::read(folder.path().join(WHEEL)).map_err(failed)?;
+    if format!("{:x}", Sha256::digest(&wheel)) != WHEEL_SHA256 {
+        return Err(failed("the wheel has the wrong SHA-256"));
+    }
+    Ok(wheel)
+}
+
+/// The Python on the path, or else the one in whose environment libtorch lies.
+fn python_with_pip() -> Option<PathBuf> {
+    let libtorch = Library::find().map(|library| library.folder);
+    let beside =
+        libtorch.iter().flat_map(|folder| folder.ancestors()).map(|env| env.join("bin/python"));
+    let has_pip = |python: &Path| {
+        let mut probe = Command::new(python);
+        probe.args(["-m", "pip", "--version"]).stdout(Stdio::null()).stderr(Stdio::null());
+        probe.status().is_ok_and(|status| status.success())
+    };
+    ["python3", "python"]
+        .map(PathBuf::from)
+        .into_iter()
+        .chain(beside)
+        .find(|python| has_pip(python))
+}
+
+fn failed(reason: impl std::fmt::Display) -> Error {
+    let reason = printable(&reason.to_string());
+    Error::Invalid(format!("cannot fetch the demo's photos ({reason}); name images of your own"))
 }
