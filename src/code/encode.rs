@@ -53,12 +53,23 @@ struct Multiples([[Packed; 256]; 2]);
 /// The generator times each value of a symbol's low byte, and of its high byte.
 static MULTIPLES: Multiples = {
     let mut tables = [[[0; CHECK_WORDS / 4]; 256]; 2];
-    let mut n = 0;
-    while n < 2 * 256 * CHECK_WORDS {
-        let (half, byte, i) = (n / CHECK_WORDS / 256, n / CHECK_WORDS % 256, n % CHECK_WORDS);
-        let product = mul((byte << (8 * half)) as u16, GENERATOR[i]);
-        tables[half][byte][i / 4] |= (product as u64) << (16 * (i % 4));
-        n += 1;
+    // Multiplication is linear, so each row is an earlier one plus the row of its top bit. That
+    // spares the compiler 16,000 multiplications.
+    let mut bit = 0;
+    while bit < 16 {
+        let (table, top) = (&mut tables[bit / 8], 1 << (bit % 8));
+        let mut i = 0;
+        while i < CHECK_WORDS {
+            table[top][i / 4] |= (mul(1 << bit, GENERATOR[i]) as u64) << (16 * (i % 4));
+            i += 1;
+        }
+        let mut n = CHECK_WORDS / 4;
+        while n < top * CHECK_WORDS / 4 {
+            let (rest, word) = (n / (CHECK_WORDS / 4), n % (CHECK_WORDS / 4));
+            table[top + rest][word] = table[top][word] ^ table[rest][word];
+            n += 1;
+        }
+        bit += 1;
     }
     Multiples(tables)
 };
