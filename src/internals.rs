@@ -51,6 +51,14 @@ pub fn code_bytes(guard: &Guard) -> Option<[Range<usize>; 3]> {
     codes.filter(|_| guard.config.policy == Policy::Exact)
 }
 
+/// What `Guarded` would say to the loaded libtorch if it had this version, or its own.
+#[cfg(feature = "torch")]
+pub fn check_libtorch(version: Option<[u8; 3]>) -> Option<Result<()>> {
+    let mut library = crate::torch::libtorch::Library::find()?;
+    library.version = version.unwrap_or(library.version);
+    Some(library.check())
+}
+
 /// The guard inside a guarded tch module.
 #[cfg(feature = "torch")]
 pub fn guard(model: &crate::Guarded) -> &Guard {

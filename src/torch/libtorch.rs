@@ -27,7 +27,7 @@ impl Library {
         Some(Self { version: [major, minor, patch], folder: file.parent()?.to_owned() })
     }
 
-    fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let [major, minor, _] = self.version;
         if (major, minor) == NEEDED {
             return Ok(());
@@ -153,18 +153,5 @@ mod loader {
     #[cfg(feature = "cli")]
     pub(super) fn load(_: &std::path::Path) -> Result<(), String> {
         Err("loading libtorch's CUDA half needs a Unix system".into())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_the_matching_release_is_accepted() {
-        let loaded = Library::find().unwrap();
-        loaded.check().unwrap();
-        let error = Library { version: [2, 13, 0], ..loaded }.check().unwrap_err();
-        assert!(error.to_string().contains("is libtorch 2.13, but tch 0.24 needs 2.11"), "{error}");
     }
 }

@@ -203,3 +203,11 @@ torch.jit.freeze(torch.jit.script(net.eval())).save(sys.argv[1] + '/frozen.pt')"
     let error = Guarded::torchscript(load("frozen.pt"), Config::default()).unwrap_err();
     assert!(error.to_string().contains("frozen"), "{error}");
 }
+
+#[test]
+fn only_the_matching_libtorch_is_accepted() {
+    let _alone = alone();
+    bitmend::internals::check_libtorch(None).unwrap().unwrap();
+    let error = bitmend::internals::check_libtorch(Some([2, 13, 0])).unwrap().unwrap_err();
+    assert!(error.to_string().contains("is libtorch 2.13, but tch 0.24 needs 2.11"), "{error}");
+}
