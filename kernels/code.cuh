@@ -39,7 +39,9 @@ struct Codeword {
             stored.spare = tables.code(number)[CODE_WORDS - 1];
             stored.digest = tables.digest(number);
         }
-        if (threadIdx.x < CHECK_WORDS / 2) stored.pairs[threadIdx.x] = tables.code(number)[threadIdx.x];
+        if (threadIdx.x < CHECK_WORDS / 2) {
+            stored.pairs[threadIdx.x] = tables.code(number)[threadIdx.x];
+        }
         __syncthreads();
         for (u32 i = threadIdx.x; i < TILE_WORDS; i += THREADS) words[i] = tile.word(i);
         __syncthreads();
@@ -67,8 +69,8 @@ struct Codeword {
         return total;
     }
 
-    // Makes the candidate the tile as it was sealed, if it is that or within the code's reach of it.
-    // `current` is the candidate's digest, before and after.
+    // Makes the candidate the tile as it was sealed, if it is that or within the code's reach of
+    // it. `current` is the candidate's digest, before and after.
     DEVICE bool confirm(u64& current) {
         const u64 spare = stored.spare - weigh_check(seed, stored.pairs);
         if (current == stored.digest || current == spare) return true;
@@ -90,7 +92,9 @@ struct Codeword {
         if (warp() == 0) {
             u32 word = 0;
 #pragma unroll 1
-            for (u32 r = 0; r < CHECK_WORDS; ++r) word ^= mul_halves(syndromes[r], BASIS.rows[r][lane()]);
+            for (u32 r = 0; r < CHECK_WORDS; ++r) {
+                word ^= mul_halves(syndromes[r], BASIS.rows[r][lane()]);
+            }
             const u64 next = __shfl_xor_sync(0xffffffff, u64(word), 1);
             if (lane() % 2 == 0) fresh.pairs[lane() / 2] = next << 32 | word;
         }
@@ -123,7 +127,9 @@ struct Codeword {
             const u32 stride = alpha(lane() * SEGMENT);
             u32 message = 0;
 #pragma unroll 1
-            for (u32 i = WARPS; i-- > 0;) message = mul_halves(message, stride) ^ partial[i][lane()];
+            for (u32 i = WARPS; i-- > 0;) {
+                message = mul_halves(message, stride) ^ partial[i][lane()];
+            }
             Horner whole{lane()};
             whole.push(message);
             whole.push(u32(claimed >> 32));
@@ -202,7 +208,9 @@ struct Codeword {
     DEVICE u32 convolve(u32 half, u32 n) const {
         u32 sum = 0;
 #pragma unroll 1
-        for (u32 i = 0; i <= min(count, n); ++i) sum ^= mul(locator[i], syndromes[n - i] >> half & 0xffff);
+        for (u32 i = 0; i <= min(count, n); ++i) {
+            sum ^= mul(locator[i], syndromes[n - i] >> half & 0xffff);
+        }
         return sum;
     }
 

@@ -26,7 +26,9 @@ DEVICE KeyPair key_pair(u64 seed, u32 pair) {
     return {u32(random) | 1, u32(random >> 32) | 1};
 }
 
-DEVICE u64 salt(u64 seed, u32 tile, u32 len) { return mix(mix(~seed) ^ (u64(tile) << 16 | len)) | 1; }
+DEVICE u64 salt(u64 seed, u32 tile, u32 len) {
+    return mix(mix(~seed) ^ (u64(tile) << 16 | len)) | 1;
+}
 
 // What the spare digest has over the first one. `pairs` holds the check words, two to an element.
 DEVICE u64 weigh_check(u64 seed, const u64* pairs) {

@@ -40,8 +40,8 @@ DEVICE constexpr u32 inverse(u32 a) { return power(a, 65534); }
 
 // Evaluates both halves of a polynomial at α^root by Horner's rule, for a root under 32.
 //
-// The sums are kept modulo p⁴ = x⁶⁴ + x²⁰ + x¹² + x⁸ + 1, which p divides. There a step is one shift
-// and one fold, with no product and no table.
+// The sums are kept modulo p⁴ = x⁶⁴ + x²⁰ + x¹² + x⁸ + 1, which p divides. There a step is one
+// shift and one fold, with no product and no table.
 struct Horner {
     u32 root;
     u64 low = 0, high = 0;
@@ -87,5 +87,6 @@ DEVICE constexpr Basis lagrange() {
     return basis;
 }
 
-// It only makes check words. Were it damaged, decodes would fail; the digest decides what is written.
+// It only makes check words. Were it damaged, decodes would fail; the digest decides what is
+// written.
 __device__ constexpr Basis BASIS = lagrange();

@@ -21,7 +21,10 @@ struct Float {
 
     DEVICE explicit Float(u32 dtype)
         : width(width_of(dtype)),
-          mantissa_bits(dtype == F16 ? 10 : dtype == BF16 ? 7 : dtype == F32 ? 23 : 52),
+          mantissa_bits(dtype == F16    ? 10
+                        : dtype == BF16 ? 7
+                        : dtype == F32  ? 23
+                                        : 52),
           sign(1ull << (8 * width - 1)),
           infinity(sign - (1ull << mantissa_bits)) {}
 
@@ -36,7 +39,8 @@ struct Float {
     // |a − b| of finite values as torch computes it: 16-bit ones are subtracted in f32 and rounded.
     DEVICE u64 distance(u64 a, u64 b) const {
         if (width == 8) {
-            return magnitude(__double_as_longlong(__longlong_as_double(a) - __longlong_as_double(b)));
+            return magnitude(
+                __double_as_longlong(__longlong_as_double(a) - __longlong_as_double(b)));
         }
         // With its mantissa lined up, an f16 is the f32 of its value times 2⁻¹¹², subnormals too.
         const u32 gap = 23 - mantissa_bits;

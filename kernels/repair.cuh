@@ -36,15 +36,19 @@ struct Repair : Codeword {
     // it back, check data too. Answers false, having done nothing, if it is read-only.
     DEVICE bool restore(const Tables& tables, u64 sealed_digest, Tier tier) {
         bool mine_differ = false;
-        for (u32 i = threadIdx.x; i < word_count(); i += THREADS) mine_differ |= words[i] != as_found[i];
+        for (u32 i = threadIdx.x; i < word_count(); i += THREADS) {
+            mine_differ |= words[i] != as_found[i];
+        }
         const bool differs = __syncthreads_or(mine_differ);
         if (differs && tier != UNWRITTEN && !tile.writable) return false;
 
         const bool is_parity = tile.number >= tables.job.weight_tiles;
         const u32 width = width_of(tile.dtype);
 #pragma unroll 1
-        for (u32 offset = threadIdx.x * width; differs && offset < tile.len; offset += THREADS * width) {
-            const u64 old_bits = element(as_found, offset, width), new_bits = element(words, offset, width);
+        for (u32 offset = threadIdx.x * width; differs && offset < tile.len;
+             offset += THREADS * width) {
+            const u64 old_bits = element(as_found, offset, width),
+                      new_bits = element(words, offset, width);
             if (old_bits == new_bits) continue;
             if (!is_parity) {
                 tables.correct(tile, offset, old_bits, new_bits, tier);
@@ -108,7 +112,8 @@ KERNEL(seal, 4) {
     __shared__ Codeword work;
     const Tables tables(job);
 #pragma unroll 1
-    for (u32 number = u32(job.first_tile) + blockIdx.x; number < job.end_tile; number += gridDim.x) {
+    for (u32 number = u32(job.first_tile) + blockIdx.x; number < job.end_tile;
+         number += gridDim.x) {
         if (!work.load(tables, number)) continue;
         const Code& code = work.encode(work.digest());
         if (threadIdx.x == 0) store_code(tables, number, code);
@@ -130,7 +135,9 @@ struct Stripe {
         return words[first + index < period ? first + index : first + index - period];
     }
 
-    DEVICE u32 read(u32 index) const { return u32((u64(place(index + 1)) << 32 | place(index)) >> shift); }
+    DEVICE u32 read(u32 index) const {
+        return u32((u64(place(index + 1)) << 32 | place(index)) >> shift);
+    }
 
     DEVICE void fold_in(u32 index, u32 word) const {
         const u64 wide = u64(word) << shift;
@@ -149,7 +156,8 @@ KERNEL(stripes, 4) {
 }
 
 // Tier 2, in one block, on the first tile. The stripe holds what is wrong, and is kept up to date.
-// `job.step` says that all weights are confirmed: their parity then needs no digest to vouch for it.
+// `job.step` says that all weights are confirmed: their parity then needs no digest to vouch for
+// it.
 KERNEL(rebuild, 1) {
     __shared__ Repair work;
     const Tables tables(job);
@@ -177,7 +185,8 @@ KERNEL(approximate, 1) {
     if (!work.load(tables, number) || !work.tile.writable) return;
     const Bounds bounds = job.bounds;
     outliers(work.tile, bounds, [&](u32 offset, u64 bits) {
-        tables.correct(work.tile, offset, bits, bounds.repair(Float(work.tile.dtype), bits), EXPONENT);
+        tables.correct(work.tile, offset, bits, bounds.repair(Float(work.tile.dtype), bits),
+                       EXPONENT);
     });
     if (!work.load(tables, number)) return;
     const u64 digest = work.digest();

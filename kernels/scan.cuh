@@ -22,7 +22,9 @@ struct Share {
         if (aligned_len == TILE_BYTES) {
             // No branch between these, so that all four are in flight together.
 #pragma unroll
-            for (u32 i = 0; i < PIECES; ++i) pieces[i] = __ldcg(at<uint4>(address + piece_offset(i)));
+            for (u32 i = 0; i < PIECES; ++i) {
+                pieces[i] = __ldcg(at<uint4>(address + piece_offset(i)));
+            }
             return;
         }
 #pragma unroll
@@ -33,7 +35,8 @@ struct Share {
             } else if (offset >= tile.len) {
                 pieces[i] = {0, 0, 0, 0};
             } else {
-                pieces[i] = {tile.word(word), tile.word(word + 1), tile.word(word + 2), tile.word(word + 3)};
+                pieces[i] = {tile.word(word), tile.word(word + 1), tile.word(word + 2),
+                             tile.word(word + 3)};
             }
         }
     }
@@ -79,11 +82,14 @@ KERNEL(scan_exact, 4) {
             sealed[lane()] = {seed, tables.digest(number), spare, tables.lost(number), keyed};
         }
 #pragma unroll
-        for (u32 i = 0; i < 2 * PIECES; ++i) keys[i] = key_pair(seed, piece_offset(i / 2) / 8 + i % 2);
+        for (u32 i = 0; i < 2 * PIECES; ++i) {
+            keys[i] = key_pair(seed, piece_offset(i / 2) / 8 + i % 2);
+        }
     };
     const auto visit = [&](u32 slot, const Tile& tile) {
         u64 sum = 0;
-        Share(tile).pairs([&](u32 i, u32 first, u32 second) { sum += keys[i].weigh(first, second); });
+        Share(tile).pairs(
+            [&](u32 i, u32 first, u32 second) { sum += keys[i].weigh(first, second); });
         sum = warp_sum(sum);
         if (lane() == 0) sums[warp()][slot] = sum;
     };
@@ -109,15 +115,21 @@ DEVICE bool contains(const Share& share, const Bounds& bounds, u32 width) {
     bool inside = true;
     if (width == 8) {
         const Float format(F64);
-        share.pairs([&](u32, u32 low, u32 high) { inside &= bounds.contains(format, u64(high) << 32 | low); });
+        share.pairs([&](u32, u32 low, u32 high) {
+            inside &= bounds.contains(format, u64(high) << 32 | low);
+        });
         return inside;
     }
     // A 16-bit value is tested as the top half of a word, whatever the bottom half holds.
     const u32 gap = 32 - 8 * width, low = u32(bounds.low) << gap;
     const u32 range = (u32(bounds.high + 1) << gap) - 1 - low;
-    const auto test = [&](u32 word) { inside &= (word ^ (u32(int(word) >> 31) | 0x80000000)) - low <= range; };
+    const auto test = [&](u32 word) {
+        inside &= (word ^ (u32(int(word) >> 31) | 0x80000000)) - low <= range;
+    };
     share.pairs([&](u32, u32 first, u32 second) { test(first), test(second); });
-    if (width == 2) share.pairs([&](u32, u32 first, u32 second) { test(first << 16), test(second << 16); });
+    if (width == 2) {
+        share.pairs([&](u32, u32 first, u32 second) { test(first << 16), test(second << 16); });
+    }
     return inside;
 }
 
@@ -149,7 +161,9 @@ KERNEL(scan_zscore, 4) {
         was_lost[lane()] = tables.lost(number);
     };
     const auto visit = [&](u32 slot, const Tile& tile) {
-        if (!is_float(tile.dtype) || contains(Share(tile), tile.bounds, width_of(tile.dtype))) return;
+        if (!is_float(tile.dtype) || contains(Share(tile), tile.bounds, width_of(tile.dtype))) {
+            return;
+        }
         outliers(tile, tile.bounds, [&](u32 offset, u64 bits) {
             if (job.repair && !tile.writable) {
                 atomicExch(&stuck[slot], 1u);
@@ -160,7 +174,9 @@ KERNEL(scan_zscore, 4) {
         });
     };
     const auto conclude = [&](const Tile& tile) {
-        if (warp() == JUDGE && (stuck[lane()] || was_lost[lane()])) tables.leave(tile.number, stuck[lane()]);
+        if (warp() == JUDGE && (stuck[lane()] || was_lost[lane()])) {
+            tables.leave(tile.number, stuck[lane()]);
+        }
     };
     sweep(tables, prepare, visit, conclude);
 }

@@ -45,7 +45,10 @@ KERNEL(tally, 4) {
         u64 counts = 0, least = 0, greatest = 0;
         elements(tile, format.width, [&](u64 bits) {
             const bool finite = format.is_finite(bits);
-            counts += 1ull << (finite ? 0 : format.is_nan(bits) ? 16 : bits & format.sign ? 48 : 32);
+            counts += 1ull << (finite                ? 0
+                               : format.is_nan(bits) ? 16
+                               : bits & format.sign  ? 48
+                                                     : 32);
             least = max(least, finite ? ~format.rank(bits) : 0);
             greatest = max(greatest, finite ? format.rank(bits) : 0);
         });
@@ -80,28 +83,35 @@ KERNEL(count_digits, 4) {
         const u64 prefix = selection.prefix, median = groups.summaries[group].median;
         elements(tile, format.width, [&](u64 bits) {
             if (!format.is_finite(bits)) return;
-            const u64 key = (seeks_mad(job) ? format.distance(bits, median) : format.rank(bits)) >> shift;
+            const u64 key =
+                (seeks_mad(job) ? format.distance(bits, median) : format.rank(bits)) >> shift;
             if (key >> 8 == prefix) atomicAdd(&counts[key % BUCKETS], 1u);
         });
         __syncthreads();
-        if (counts[threadIdx.x]) atomicAdd(&selection.counts[threadIdx.x], u64(counts[threadIdx.x]));
+        if (counts[threadIdx.x]) {
+            atomicAdd(&selection.counts[threadIdx.x], u64(counts[threadIdx.x]));
+        }
         counts[threadIdx.x] = 0;
         __syncthreads();
     });
 }
 
-// Extends each group's prefix by the byte under which the middle key lies. One thread takes a group.
+// Extends each group's prefix by the byte under which the middle key lies. One thread takes a
+// group.
 KERNEL(pick_digits, 4) {
     const Groups groups(job);
     const u32 known = digits_known(job);
-    for (u32 group = blockIdx.x * THREADS + threadIdx.x; group < job.groups; group += gridDim.x * THREADS) {
+    for (u32 group = blockIdx.x * THREADS + threadIdx.x; group < job.groups;
+         group += gridDim.x * THREADS) {
         Summary& summary = groups.summaries[group];
         Selection& selection = groups.selections[group];
         const Float format(u32(selection.dtype));
         if (summary.finite == 0 || known >= format.width) continue;
         u64 position = known == 0 ? (summary.finite - 1) / 2 : selection.position;
         u32 digit = 0;
-        while (digit < BUCKETS - 1 && position >= selection.counts[digit]) position -= selection.counts[digit++];
+        while (digit < BUCKETS - 1 && position >= selection.counts[digit]) {
+            position -= selection.counts[digit++];
+        }
         for (u64& count : selection.counts) count = 0;
 
         const u64 key = selection.prefix << 8 | digit;

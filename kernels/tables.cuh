@@ -27,7 +27,9 @@ DEVICE bool vote(u64 number, const u64* a, const u64* b, const u64* c, u32 words
         }
         u64 hash = ~number;
 #pragma unroll
-        for (u32 i = 0; i < RECORD_WORDS; ++i) hash = mix(hash ^ (i == 3 ? u32(record[i]) : record[i]));
+        for (u32 i = 0; i < RECORD_WORDS; ++i) {
+            hash = mix(hash ^ (i == 3 ? u32(record[i]) : record[i]));
+        }
         if (u32(hash | 1) == record[3] >> 32) return true;
     }
     return false;
@@ -102,7 +104,9 @@ struct Tables {
         u64 difference = 0;
 #pragma unroll
         for (u32 i = 0; i < RECORD_WORDS; ++i) {
-            if (i < PLACE_WORDS || i < job.record_words) difference |= (a[i] ^ b[i]) | (a[i] ^ c[i]);
+            if (i < PLACE_WORDS || i < job.record_words) {
+                difference |= (a[i] ^ b[i]) | (a[i] ^ c[i]);
+            }
         }
         Record record;
         if (difference == 0 || !read(number, record)) return;
@@ -151,7 +155,8 @@ struct Tables {
         Status& counts = status();
         const u64 slot = atomicAdd(&counts.logged, 1ull) - counts.log_start;
         if (slot < job.log_capacity) {
-            from<Entry>(job.log)[slot] = {u64(tile.number) << 32 | offset << 8 | tier, old_bits, new_bits};
+            from<Entry>(job.log)[slot] = {u64(tile.number) << 32 | offset << 8 | tier, old_bits,
+                                          new_bits};
         }
         if (tier == UNWRITTEN) return;
         atomicAdd(tier == EXPONENT ? &counts.approximate : &counts.repaired, 1ull);
@@ -182,7 +187,8 @@ DEVICE void sweep(const Tables& tables, Prepare prepare, Visit visit, Conclude c
     __shared__ Tile tiles[LANES];
     const u32 end = u32(tables.job.end_tile), stride = gridDim.x;
 #pragma unroll 1
-    for (u32 first = u32(tables.job.first_tile) + blockIdx.x; first < end; first += LANES * stride) {
+    for (u32 first = u32(tables.job.first_tile) + blockIdx.x; first < end;
+         first += LANES * stride) {
         const u32 count = min(LANES, (end - first - 1) / stride + 1);
         const u32 number = first + lane() * stride;
         if (warp() == 0 && lane() < count) tables.locate(number, tiles[lane()]);
@@ -200,5 +206,6 @@ DEVICE void sweep(const Tables& tables, Prepare prepare, Visit visit, Conclude c
 
 template <class Visit>
 DEVICE void sweep(const Tables& tables, Visit visit) {
-    sweep(tables, [](u32, bool) {}, [&](u32, const Tile& tile) { visit(tile); }, [](const Tile&) {});
+    sweep(
+        tables, [](u32, bool) {}, [&](u32, const Tile& tile) { visit(tile); }, [](const Tile&) {});
 }

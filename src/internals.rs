@@ -9,6 +9,7 @@ use crate::backend::cpu::Team;
 pub use crate::backend::cuda::{CudaDevice, CudaSummary, cuda_summary};
 use crate::backend::memory;
 pub use crate::checkpoint::fuzz;
+use crate::seal::Seal;
 use crate::{Config, DType, Device, Guard, Policy, Region, Result};
 
 /// Makes `engine` scan host memory.
@@ -113,6 +114,12 @@ pub fn bare_read(guard: &Guard) -> u64 {
         seal.shards.iter_mut().try_fold(0, |sum, shard| Ok(sum ^ shard.backend.bare_read()?))
     });
     read.expect("a bare read needs a guard that can scan")
+}
+
+/// The memory through which captured graphs find the first device's check data, if it is a GPU.
+pub fn control_block(guard: &Guard) -> Option<Range<usize>> {
+    let queue = |seal: &mut Seal| Ok(seal.shards[0].backend.queue().map(|q| q.control_block()));
+    guard.with_seal(queue).ok()?
 }
 
 /// Queues the scan kernel alone, or with `bare` a kernel that only reads, so that it can be timed.

@@ -100,6 +100,9 @@ pub(crate) trait Queue: Any {
 
     /// Takes over the graphs of a suspended back end, if it guarded the very same memory.
     fn succeed(&mut self, old: &mut dyn Queue) -> Result<()>;
+
+    /// The addresses through which graphs find the check data.
+    fn control_block(&self) -> Range<usize>;
 }
 
 /// What the forward behind a queued scan ran on, from best to worst.

@@ -179,7 +179,7 @@ impl Guard {
     /// Lets go of the regions for good, and frees the check data. The totals remain.
     pub fn detach(&self) {
         let mut state = self.state();
-        // A device that fails here runs no more scans either.
+        // A back end that fails here tries again when it is dropped.
         let report = state.suspend(&self.config).unwrap_or(Report::CLEAN);
         (state.seal, state.updating, state.ledgers) = (None, false, Vec::new());
         drop(state);

@@ -2,6 +2,8 @@
 //! public guard, and is judged against a kept copy of the weights or against the reference.
 
 mod cuda;
+#[path = "../emulator/mod.rs"]
+mod emulator;
 mod equivalence;
 mod exact;
 mod injector;

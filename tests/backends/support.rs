@@ -96,7 +96,11 @@ impl Memory {
 
     /// The check data of a guard, which must outlive the result.
     pub fn check_data(target: Target, guard: &Guard) -> Self {
-        let addresses = internals::addresses(&internals::check_data(guard)[0]);
+        Self::borrowed(target, internals::addresses(&internals::check_data(guard)[0]))
+    }
+
+    /// Memory of a guard, which must outlive the result.
+    pub fn borrowed(target: Target, addresses: Range<usize>) -> Self {
         Self { device: target.device, addresses, _owner: None }
     }
 

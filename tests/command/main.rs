@@ -1,6 +1,8 @@
 //! The `bitmend` program as a user runs it.
 
 mod checkpoints;
+#[path = "../emulator/mod.rs"]
+mod emulator;
 #[cfg(feature = "torch")]
 mod hub;
 #[cfg(feature = "torch")]
@@ -66,6 +68,20 @@ fn doctor_passes_its_self_test() {
         version.is_some_and(|version| version.starts_with("2.11.")),
         cfg!(feature = "torch")
     );
+}
+
+#[test]
+fn doctor_lists_gpus_or_says_why_not_and_never_passes_the_double_off_as_one() {
+    let cuda = &json(&mut bitmend(["doctor"]), 0).0["cuda"];
+    assert!(cuda["problem"].is_string() != cuda["devices"][0].is_object(), "{cuda}");
+
+    let Some(folder) = emulator::folder() else { return };
+    let (findings, _) = json(bitmend(["doctor"]).env("LD_LIBRARY_PATH", folder), 0);
+    let device = &findings["cuda"]["devices"][0];
+    assert_eq!([&device["emulated"], &device["self_test_passed"]], [true, true]);
+    assert!(device["read_gb_per_s"].is_null());
+    let text = bitmend(["doctor"]).env("LD_LIBRARY_PATH", folder).output().unwrap().stdout;
+    assert!(String::from_utf8(text).unwrap().contains("EMULATED"));
 }
 
 #[test]

@@ -1,8 +1,9 @@
 // Runs the threads of a block as fibres.
 //
 // One warp runs until it meets a block-wide barrier before the next one starts, and each lane until
-// it meets a shuffle. That is as far apart as a GPU may let them drift, so a missing barrier changes
-// the result in one order or another. Threads that disagree about a barrier abort the process.
+// it meets a shuffle. That is as far apart as a GPU may let them drift, so a missing barrier
+// changes the result in one order or another. Threads that disagree about a barrier abort the
+// process.
 
 #include <algorithm>
 #include <array>
@@ -125,7 +126,9 @@ void run_block(Order order) {
         votes = false;
         where = run_warp(warps[0], lanes);
         for (unsigned i = 1; i < WARPS; ++i) {
-            if (run_warp(warps[i], lanes) != where) fail("the warps of a block met different barriers");
+            if (run_warp(warps[i], lanes) != where) {
+                fail("the warps of a block met different barriers");
+            }
         }
         verdict = votes;
     }
@@ -154,7 +157,9 @@ void launch(unsigned blocks, Order order, void (*thread)(const void*), const voi
     static char* stacks = nullptr;
     if (!stacks) {
         stacks = static_cast<char*>(std::calloc(BLOCK_THREADS, STACK_BYTES));
-        for (unsigned i = 0; i < BLOCK_THREADS; ++i) prepare(fibres[i], stacks + i * STACK_BYTES, fibre_main);
+        for (unsigned i = 0; i < BLOCK_THREADS; ++i) {
+            prepare(fibres[i], stacks + i * STACK_BYTES, fibre_main);
+        }
     }
     kernel = thread;
     kernel_argument = argument;

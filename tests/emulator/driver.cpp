@@ -114,7 +114,9 @@ CUresult cuInit(unsigned flags) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuGetErrorString(CUresult, const char** text) { ANSWER(text, "refused by the test double"); }
+CUresult cuGetErrorString(CUresult, const char** text) {
+    ANSWER(text, "refused by the test double");
+}
 CUresult cuDriverGetVersion(int* version) { ANSWER(version, 12010); }
 
 CUresult cuDeviceGetCount(int* count) {
@@ -174,7 +176,8 @@ CUresult cuCtxSynchronize() {
     REQUIRE(!ruin_captures([](auto&) { return true; }), STREAM_CAPTURE_UNSUPPORTED);
     block_while_held(lock);
     auto& streams = current()->streams;
-    std::for_each(streams.rbegin(), streams.rend(), [](auto& stream) { stream.run_to(stream.queued); });
+    std::for_each(streams.rbegin(), streams.rend(),
+                  [](auto& stream) { stream.run_to(stream.queued); });
     return CUDA_SUCCESS;
 }
 
@@ -201,7 +204,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned rows, uns
                         unsigned threads, unsigned height, unsigned depth, unsigned shared_bytes,
                         CUstream stream, void** arguments, void** extra) {
     CALL_ON(stream);
-    REQUIRE(blocks > 0 && threads == BLOCK_THREADS && rows * layers * height * depth == 1, INVALID_VALUE);
+    REQUIRE(blocks > 0 && threads == BLOCK_THREADS && rows * layers * height * depth == 1,
+            INVALID_VALUE);
     REQUIRE(shared_bytes == 0 && !extra, INVALID_VALUE);
     static const Order order = thread_order();
     const auto* first = static_cast<const uint64_t*>(arguments[0]);
@@ -255,7 +259,8 @@ CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr target, const void* source, size_t len
     CALL_ON(stream);
     REQUIRE(inside(current()->memory, target, len), INVALID_VALUE);
     std::string staged(static_cast<const char*>(source), len);
-    stream->push([target, staged = std::move(staged)] { staged.copy(on_host(target), staged.size()); });
+    stream->push(
+        [target, staged = std::move(staged)] { staged.copy(on_host(target), staged.size()); });
     return CUDA_SUCCESS;
 }
 
@@ -264,7 +269,8 @@ CUresult cuMemcpyDtoHAsync_v2(void* target, CUdeviceptr source, size_t len, CUst
     CALL_ON(stream);
     REQUIRE(inside(current()->memory, source, len), INVALID_VALUE);
     const bool pageable = !inside(current()->pinned, uint64_t(target), len);
-    REQUIRE(!ruin_captures([&](auto& other) { return pageable && &other == stream; }), STREAM_CAPTURE_UNSUPPORTED);
+    REQUIRE(!ruin_captures([&](auto& other) { return pageable && &other == stream; }),
+            STREAM_CAPTURE_UNSUPPORTED);
     stream->push([=] { std::memcpy(target, on_host(source), len); });
     if (pageable && caller.tracing) caller.trace += "(pageable) ";
     if (pageable) stream->run_to(stream->queued);
@@ -273,7 +279,8 @@ CUresult cuMemcpyDtoHAsync_v2(void* target, CUdeviceptr source, size_t len, CUst
 
 CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr target, CUdeviceptr source, size_t len, CUstream stream) {
     CALL_ON(stream);
-    REQUIRE(inside(current()->memory, target, len) && inside(current()->memory, source, len), INVALID_VALUE);
+    REQUIRE(inside(current()->memory, target, len) && inside(current()->memory, source, len),
+            INVALID_VALUE);
     stream->push([=] { std::memcpy(on_host(target), on_host(source), len); });
     return CUDA_SUCCESS;
 }
@@ -287,7 +294,8 @@ CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
 
 CUresult cuStreamSynchronize(CUstream stream) {
     CALL_ON(stream);
-    REQUIRE(!ruin_captures([&](auto& other) { return &other == stream; }), STREAM_CAPTURE_UNSUPPORTED);
+    REQUIRE(!ruin_captures([&](auto& other) { return &other == stream; }),
+            STREAM_CAPTURE_UNSUPPORTED);
     REQUIRE(!forbidden_by_capture(), STREAM_CAPTURE_UNSUPPORTED);
     block_while_held(lock);
     stream->run_to(stream->queued);
@@ -316,7 +324,8 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
     CALL_ON(stream);
     REQUIRE(event->device == current(), INVALID_HANDLE);
     // A driver allows this, but the host could then never wait for the event.
-    REQUIRE(!ruin_captures([&](auto& other) { return &other == stream; }), STREAM_CAPTURE_UNSUPPORTED);
+    REQUIRE(!ruin_captures([&](auto& other) { return &other == stream; }),
+            STREAM_CAPTURE_UNSUPPORTED);
     event->time = std::make_shared<double>();
     stream->push([time = event->time] {
         const auto now = std::chrono::steady_clock::now().time_since_epoch();
@@ -346,15 +355,20 @@ CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
     CALL_ON(stream);
     REQUIRE(flags == 0, INVALID_VALUE);
-    REQUIRE(!ruin_captures([&](auto& other) { return &other == stream; }), STREAM_CAPTURE_ISOLATION);
-    if (event->stream) stream->push([other = event->stream, position = event->position] { other->run_to(position); });
+    REQUIRE(!ruin_captures([&](auto& other) { return &other == stream; }),
+            STREAM_CAPTURE_ISOLATION);
+    if (event->stream) {
+        stream->push(
+            [other = event->stream, position = event->position] { other->run_to(position); });
+    }
     return CUDA_SUCCESS;
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
     CALL_ON(stream);
     if (!stream->capture) ANSWER(status, CU_STREAM_CAPTURE_STATUS_NONE);
-    ANSWER(status, stream->capture->invalid ? CU_STREAM_CAPTURE_STATUS_INVALIDATED : CU_STREAM_CAPTURE_STATUS_ACTIVE);
+    ANSWER(status, stream->capture->invalid ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
+                                            : CU_STREAM_CAPTURE_STATUS_ACTIVE);
 }
 
 // Only the strictest mode is emulated, which is torch's.

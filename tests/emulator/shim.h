@@ -54,7 +54,8 @@ T* at(unsigned long long address) {
 inline void __threadfence() {}
 inline uint4 __ldcg(const uint4* source) { return *source; }
 
-inline unsigned long long __shfl_xor_sync(unsigned mask, unsigned long long value, unsigned distance) {
+inline unsigned long long __shfl_xor_sync(unsigned mask, unsigned long long value,
+                                          unsigned distance) {
     if (mask != 0xffffffff) emulator::fail("only shuffles of a whole warp are emulated");
     return emulator::exchange(value, distance);
 }

@@ -4,6 +4,7 @@
 //! with a token, and a captured kernel does nothing unless its own token confirms the record. So a
 //! later guard can reuse the block, and memory stays constant.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::driver::{Context, Gpu};
@@ -37,6 +38,10 @@ impl Control {
         let address = spare.map_or_else(|| gpu.allocate(size_of::<Block>()), Ok)?;
         // Tokens that differ in many bits, since the hash takes them XORed with the address.
         Ok(Self { context: gpu.context, address, token: mix(ISSUED.fetch_add(1, Relaxed)) })
+    }
+
+    pub fn addresses(&self) -> Range<usize> {
+        self.address as usize..self.address as usize + size_of::<Block>()
     }
 
     fn block(&self, base: u64) -> Block {

@@ -36,7 +36,8 @@ pub(crate) struct Cuda {
     format: Format,
     /// Every launch is a variation of this.
     job: Job,
-    _memory: Owned,
+    /// `None` only if it had to be leaked.
+    memory: Option<Owned>,
     slots: Arc<Slots>,
     control: Control,
     /// Scans may be running that no event stands for: they were captured, or a call failed midway.
@@ -115,7 +116,7 @@ impl Cuda {
             policy,
             format,
             job,
-            _memory: memory,
+            memory: Some(memory),
             slots: Slots::new(&gpu)?,
             control: Control::new(&gpu)?,
             untracked: false,
@@ -367,7 +368,9 @@ impl Backend for Cuda {
 
 impl Drop for Cuda {
     fn drop(&mut self) {
-        // This fails only if the context is lost, and then no kernel runs any more.
-        let _ = self.stop();
+        if self.stop().is_err() {
+            // Scans may still be running, and a leak is better than a write to freed memory.
+            std::mem::forget((self.memory.take(), self.slots.clone()));
+        }
     }
 }

@@ -1,5 +1,7 @@
 //! The hot path: scans that are queued ahead of a forward, or captured in a graph.
 
+use std::ops::Range;
+
 use super::control::Health;
 use super::driver::Gpu;
 use super::job::{Job, Kernel, Status};
@@ -27,8 +29,9 @@ impl Cuda {
     /// Leaves no scan running, and none that a replay could start.
     pub(super) fn stop(&mut self) -> Result<Gpu> {
         if self.captured {
-            let gpu = self.idle()?;
-            self.control.point(&gpu, 0)?;
+            // Replays that are queued already still get their scan, if they can be waited for.
+            let _ = self.idle();
+            self.control.point(&self.context.enter()?, 0)?;
         }
         let gpu = self.settled()?;
         gpu.wait().map(|()| gpu)
@@ -131,6 +134,10 @@ impl Queue for Cuda {
         std::mem::swap(&mut self.control, &mut old.control);
         (self.captured, self.untracked, old.captured) = (true, true, false);
         Ok(())
+    }
+
+    fn control_block(&self) -> Range<usize> {
+        self.control.addresses()
     }
 
     unsafe fn enqueue_pass(&mut self, stream: usize, bare: bool) -> Result<()> {

@@ -1,9 +1,34 @@
 //! What the back end asks of the driver, and what it does when the driver refuses.
 
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
 use bitmend::{Config, Error, OnFailure, Policy, Result, Statistics};
 
 use super::{forward, own_double};
 use crate::support::{Model, TILE, noise};
+
+thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+
+/// Counts by thread, since other tests run beside these.
+struct PerThread;
+
+// SAFETY: every call goes on to the system's allocator unchanged.
+unsafe impl GlobalAlloc for PerThread {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: passed on from the caller.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: passed on from the caller.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: PerThread = PerThread;
 
 #[test]
 fn a_clean_forward_costs_the_same_few_calls_for_1_tensor_and_for_1000() {
@@ -28,6 +53,9 @@ fn a_clean_forward_costs_the_same_few_calls_for_1_tensor_and_for_1000() {
                 assert_eq!(calls, ["cuEventSynchronize"]);
                 assert!(report.clean && !lane.is_idle());
             }
+            let before = ALLOCATIONS.get();
+            forward(&guard, lane.stream()).unwrap();
+            assert_eq!(ALLOCATIONS.get(), before, "nor is host memory allocated");
             assert!(double.trace(|| guard.poll().unwrap()).1.is_empty());
         }
         assert_eq!(seals[0], seals[1], "sealing is batched over all tensors");

@@ -1,15 +1,12 @@
 //! The driver's test double in `tests/emulator`, and its hooks.
 
 use std::ffi::{CStr, c_char};
-use std::process::Command;
 
 use cudarc::driver::sys::culib;
 
 /// Loads the double under the name that cudarc asks for first, so that it stands in for the driver.
-pub fn build_and_load() {
-    let folder = concat!(env!("CARGO_TARGET_TMPDIR"), "/emulator");
-    let build = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/emulator/build");
-    assert!(Command::new(build).arg(folder).status().unwrap().success(), "{build} failed");
+#[cfg_attr(not(unix), allow(unused_variables))]
+pub fn load(folder: &str) {
     #[cfg(unix)]
     {
         let file = std::ffi::CString::new(format!("{folder}/libcuda.so")).unwrap();

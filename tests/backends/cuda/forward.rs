@@ -129,6 +129,18 @@ fn the_log_is_bounded_and_the_counts_are_exact() {
 }
 
 #[test]
+fn a_block_repairs_more_tiles_than_it_has_threads() {
+    // The double runs three blocks of 256 threads.
+    const TILES: usize = 800;
+    let Some((target, gpu)) = own_device() else { return };
+    let model = Model::new(target, &[Tensor::noise(DType::U8, TILES * TILE, 1)]);
+    let guard = model.guard(Config::default());
+    [0, 767, 768, TILES - 1].into_iter().for_each(|tile| model.memory.flip(8 * tile * TILE + 3));
+    assert_eq!(forward(&guard, gpu.stream().stream()).unwrap().repaired, 4);
+    assert!(model.is_intact());
+}
+
+#[test]
 fn calls_that_wait_come_after_the_users_work_on_any_stream() {
     let Some((target, gpu)) = own_device() else { return };
     let (lane, model) = (gpu.stream(), Model::f32(target, &[100]));
@@ -224,13 +236,9 @@ fn a_flip_in_the_working_memory_changes_no_weight() {
     let guard = model.guard(Config::default());
     // The status, and three notes on each of 9 tiles, follow the check data.
     let start = internals::addresses(&internals::check_data(&guard)[0]).end;
-    for (word, bit) in (0..11 + 9 + 5 + 5).flat_map(|word| [(word, 0), (word, 35)]) {
-        let address = start + 8 * word + bit / 8;
-        // SAFETY: the byte lies in the guard's allocation.
-        unsafe {
-            let byte = internals::read(target.device, address..address + 1).unwrap()[0];
-            internals::write(target.device, address, &[byte ^ 1 << (bit % 8)]).unwrap();
-        }
+    let memory = Memory::borrowed(target, start..start + 8 * (11 + 9 + 5 + 5));
+    for (word, bit) in (0..memory.len() / 8).flat_map(|word| [(word, 0), (word, 35)]) {
+        memory.flip(64 * word + bit);
         // It may raise a false alarm, but only once.
         let _ = forward(&guard, stream);
         model.memory.flip(word);

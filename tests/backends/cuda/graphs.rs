@@ -1,6 +1,6 @@
 //! Scans that are captured in a CUDA graph, and replayed with no host code.
 
-use bitmend::{Config, Guard, Policy, Statistics};
+use bitmend::{Config, Guard, Policy, Statistics, internals};
 
 use super::rig::{Graph, Lane};
 use super::{forward, own_device, own_double};
@@ -125,6 +125,44 @@ fn a_move_or_a_detach_disables_a_graph_for_good() {
             assert!(!model.is_intact());
             model.memory.flip(0);
         }
+    }
+}
+
+#[test]
+fn damage_to_the_control_block_is_outvoted_or_reported() {
+    let Some((target, gpu)) = own_device() else { return };
+    let (lane, model) = (gpu.stream(), Model::f32(target, &[100]));
+    let guard = model.guard(Config::default());
+    let graph = capture(&guard, lane);
+    let control = Memory::borrowed(target, internals::control_block(&guard).unwrap());
+    for word in 0..control.len() / 8 {
+        control.flip(64 * word + 20);
+        model.memory.flip(word);
+        graph.replay();
+        let report = guard.poll().unwrap();
+        assert_eq!((report.repaired, report.check_data), (1, 1));
+    }
+    control.write(0, &noise(control.len(), 1));
+    model.memory.flip(0);
+    graph.replay();
+    assert!(integrity(guard.poll()).retryable && !model.is_intact());
+    graph.replay();
+    assert_eq!(guard.poll().unwrap().repaired, 1);
+}
+
+#[test]
+fn a_guard_that_cannot_wait_for_its_replays_still_disables_them() {
+    let Some((target, gpu, double)) = own_double() else { return };
+    let (lane, model) = (gpu.stream(), Model::f32(target, &[100]));
+    for n in 1..10 {
+        let guard = model.guard(Config::default());
+        let graph = capture(&guard, lane);
+        graph.replay();
+        double.failing(n, || guard.detach());
+        model.memory.flip(0);
+        graph.replay();
+        assert!(!model.is_intact());
+        model.memory.flip(0);
     }
 }
 

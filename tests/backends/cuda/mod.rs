@@ -10,20 +10,14 @@ mod forward;
 mod graphs;
 pub mod rig;
 
-use std::io::Write;
-use std::process::Command;
 use std::sync::OnceLock;
 
 use bitmend::{Device, Guard, Report, Result, Stream};
 
 use self::double::Double;
 use self::rig::Gpu;
+use crate::emulator::{self, say};
 use crate::support::{REFERENCE, Target};
-
-/// Written directly, since the test harness hides what passing tests print.
-fn say(line: &str) {
-    std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
-}
 
 pub fn is_the_only_target() -> bool {
     std::env::var_os("BITMEND_TEST_CUDA").is_some()
@@ -34,13 +28,8 @@ pub fn target() -> Option<Target> {
     static AVAILABLE: OnceLock<bool> = OnceLock::new();
     let available = AVAILABLE.get_or_init(|| {
         if !is_the_only_target() {
-            let compiler = std::env::var("CXX").unwrap_or("c++".into());
-            let probe = Command::new("sh").args(["-c", &format!("{compiler} --version")]).output();
-            if !cfg!(target_os = "linux") || !probe.is_ok_and(|probe| probe.status.success()) {
-                say("back end cuda is SKIPPED: its emulator needs Linux and a C++ compiler");
-                return false;
-            }
-            double::build_and_load();
+            let Some(folder) = emulator::folder() else { return false };
+            double::load(folder);
         }
         Gpu::open(0);
         say(match Double::find() {
