@@ -37,6 +37,11 @@ def sequential():
     return nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(144, 5))
 
 
+def needs_one_graph(make):
+    if make is Net and torch.__version__ < "2.2":
+        pytest.skip("this torch breaks the graph where forward calls another guarded method")
+
+
 def check_each_call_is_guarded(run, model, guard, x, calls=3):
     kept, scans = snapshot(model), guard.stats.scans
     expected = run(x)
@@ -59,6 +64,7 @@ def test_compiled_models_are_guarded_and_stay_compiled(x, make, order):
         guard = bitmend.protect(run if order == "wrapper" else model)
 
     check_each_call_is_guarded(run, model, guard, x)
+    needs_one_graph(make)
     graphs, calls = backend.graphs, backend.calls
     check_each_call_is_guarded(run, model, guard, x, calls=12)
     assert (backend.graphs, backend.calls) == (graphs, calls + 13)
@@ -67,6 +73,7 @@ def test_compiled_models_are_guarded_and_stay_compiled(x, make, order):
 @pytest.mark.parametrize("make", [Net, sequential])
 @pytest.mark.parametrize("how", ["module", "method", "in_place"])
 def test_fullgraph_after_protect_is_guarded(x, make, how):
+    needs_one_graph(make)
     model, backend = make().eval(), Recorder()
     if how == "in_place" and not hasattr(model, "compile"):
         pytest.skip("this torch has no Module.compile")
@@ -83,6 +90,7 @@ def test_fullgraph_after_protect_is_guarded(x, make, how):
 
 @pytest.mark.parametrize("make", [Net, sequential])
 def test_fullgraph_before_protect_is_guarded_through_the_wrapper(x, make):
+    needs_one_graph(make)
     model, backend = make().eval(), Recorder()
     run = torch.compile(model, backend=backend, fullgraph=True)
     check_each_call_is_guarded(run, model, bitmend.protect(run), x)
