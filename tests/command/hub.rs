@@ -38,8 +38,10 @@ fn serve(tamper: fn(&mut Vec<u8>)) -> String {
                 (format!("{redirect}\r\nx-linked-etag: \"{sha256}\""), b"")
             };
             let body = if request.starts_with("HEAD") { b"" } else { body };
-            write!(stream, "HTTP/1.1 {head}\r\nx-repo-commit: {COMMIT}\r\n").unwrap();
-            stream.write_all(&[b"connection: close\r\n\r\n", body].concat()).unwrap();
+            let head = format!("HTTP/1.1 {head}\r\nx-repo-commit: {COMMIT}\r\n");
+            // A client that has been refused may hang up before it has read the rest.
+            let _ =
+                stream.write_all(&[head.as_bytes(), b"connection: close\r\n\r\n", body].concat());
         }
     });
     address
