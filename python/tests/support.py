@@ -8,6 +8,7 @@ from itertools import chain
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
@@ -86,3 +87,15 @@ def python(code, *args, timeout=600):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def _torchscript(name):
+    def convert(*args):
+        if not hasattr(torch.jit, name):
+            pytest.skip(f"this torch has no torch.jit.{name}")
+        return getattr(torch.jit, name)(*args)
+
+    return convert
+
+
+script, trace, freeze, save_script = map(_torchscript, ["script", "trace", "freeze", "save"])

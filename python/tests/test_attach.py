@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import bitmend
-from support import Net, cloned_state, differences, flip, python, ruin, snapshot, tensors
+from support import Net, cloned_state, differences, flip, python, ruin, script, snapshot, tensors
 
 
 def test_protecting_again_gives_the_same_guard_and_blesses_nothing(net, x):
@@ -116,7 +116,7 @@ COPIES = {
     "wrapper": (nn.DataParallel, copy.deepcopy),
     "fx_deepcopy": (torch.fx.symbolic_trace, copy.deepcopy),
     "fx_pickle": (torch.fx.symbolic_trace, through_a_file),
-    "scripted": (torch.jit.script, copy.deepcopy),
+    "scripted": (script, copy.deepcopy),
     "parametrized": (parametrized, copy.deepcopy),
 }
 

@@ -8,7 +8,17 @@ import torch
 from torch import nn
 
 import bitmend
-from support import Net, cloned_state, differences, flip, snapshot
+from support import (
+    Net,
+    cloned_state,
+    differences,
+    flip,
+    freeze,
+    save_script,
+    script,
+    snapshot,
+    trace,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -151,12 +161,12 @@ def test_inductor_freezing_is_named(net):
 
 def reloaded(model, x):
     file = io.BytesIO()
-    torch.jit.save(torch.jit.script(model), file)
+    save_script(script(model), file)
     file.seek(0)
     return torch.jit.load(file)
 
 
-SCRIPTS = {"script": lambda m, x: torch.jit.script(m), "trace": torch.jit.trace, "load": reloaded}
+SCRIPTS = {"script": lambda m, x: script(m), "trace": trace, "load": reloaded}
 
 
 @pytest.mark.parametrize("convert", SCRIPTS.values(), ids=SCRIPTS)
@@ -175,7 +185,7 @@ def test_scripted_then_protected_is_guarded(net, x, convert):
 
 
 def test_a_scripted_model_knows_its_layers(x):
-    model = torch.jit.script(Net())
+    model = script(Net())
     guard = bitmend.protect(model, exclude=nn.Linear)
     assert list(guard.coverage.skipped) == ["fc.weight", "fc.bias"]
     with pytest.raises(RuntimeError, match=r"eval\(\)"):
@@ -195,7 +205,7 @@ def test_protected_then_scripted_is_a_clear_error(net, x, how, wrap):
 
 
 def test_a_frozen_module_is_named_or_refused(net):
-    frozen = torch.jit.freeze(torch.jit.script(net))
+    frozen = freeze(script(net))
     with pytest.raises(ValueError, match=r"nothing to guard.*is frozen"):
         bitmend.protect(frozen)
     with pytest.warns(UserWarning, match="'0' is not guarded: it is frozen"):

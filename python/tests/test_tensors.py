@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import bitmend
-from support import Net, bits, differences, flip, snapshot
+from support import Net, bits, differences, flip, script, snapshot
 
 
 def holding(**buffers):
@@ -191,7 +191,7 @@ def quantized(*layers):
 @pytest.mark.skipif(not hasattr(torch.ao, "quantization"), reason="this torch has none")
 @pytest.mark.parametrize("scripted", [False, True])
 def test_packed_quantized_weights_are_named_or_refused(scripted):
-    convert = torch.jit.script if scripted else lambda model: model
+    convert = script if scripted else lambda model: model
     with pytest.raises(ValueError, match=r"nothing to guard.*packed quantized"):
         bitmend.protect(convert(quantized(nn.Linear(8, 8))))
     model = convert(quantized(nn.Linear(8, 8), nn.LayerNorm(8)))
