@@ -209,7 +209,7 @@ def test_a_frozen_module_is_named_or_refused(net):
     with pytest.raises(ValueError, match=r"nothing to guard.*is frozen"):
         bitmend.protect(frozen)
     with pytest.warns(UserWarning, match="'0' is not guarded: it is frozen"):
-        guard = bitmend.protect(nn.Sequential(frozen, nn.Linear(256, 2)))
+        guard = bitmend.protect(_model := nn.Sequential(frozen, nn.Linear(256, 2)))
     assert list(guard.coverage.skipped) == ["0"]
 
 

@@ -74,7 +74,7 @@ def test_threads_that_protect_at_once_get_one_guard():
 
 
 def test_a_scan_releases_the_gil():
-    guard, ticks, stop = bitmend.protect(nn.Linear(2048, 2048)), [], threading.Event()
+    guard, ticks, stop = bitmend.protect(_model := nn.Linear(2048, 2048)), [], threading.Event()
 
     def tick():
         while not stop.wait(1e-4):
@@ -226,5 +226,5 @@ def test_memory_stays_flat():
 @linux_only
 def test_scans_borrow_torchs_threads():
     assert _native.scan_threads() == f"{torch.get_num_threads()} (torch's OpenMP team)"
-    bitmend.protect(nn.Linear(1024, 1024)).scan()
+    bitmend.protect(_model := nn.Linear(1024, 1024)).scan()
     assert "bitmend-scan-0\n" not in [c.read_text() for c in Path("/proc/self/task").glob("*/comm")]

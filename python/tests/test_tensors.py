@@ -30,7 +30,7 @@ def test_any_dtype_is_repaired(name):
         pytest.skip(f"this torch has no {name}")
     tensor = (torch.rand(5001) * 100).to(getattr(torch, name))
     memory = tensor.view(torch.uint8).numpy()
-    kept, guard = memory.copy(), bitmend.protect(holding(w=tensor))
+    kept, guard = memory.copy(), bitmend.protect(_model := holding(w=tensor))
     memory[[0, 777, -1]] ^= 0x41
     assert guard.scan().repaired == 3 and np.array_equal(memory, kept)
     assert guard.coverage.protected_bytes == memory.size
@@ -52,7 +52,7 @@ VIEWS = {
 def test_a_view_is_covered_and_its_surroundings_never_written(view, dtype):
     base = (torch.randn(20000) * 20).to(dtype)
     inside = np.unique(view(torch.arange(20000)).numpy())
-    guard = bitmend.protect(holding(w=view(base)))
+    guard = bitmend.protect(_model := holding(w=view(base)))
     assert guard.coverage.protected_bytes == inside.size * base.element_size()
 
     bits(base)[np.setdiff1d(np.arange(20000), inside)] ^= 0x55
@@ -67,7 +67,7 @@ def test_a_float_at_an_odd_address():
     memory = np.zeros(4003, np.uint8)
     memory[1:4001] = torch.randn(1000).numpy().view(np.uint8)
     tensor = torch.frombuffer(memory, dtype=torch.float32, offset=1, count=1000)
-    kept, guard = memory.copy(), bitmend.protect(holding(w=tensor))
+    kept, guard = memory.copy(), bitmend.protect(_model := holding(w=tensor))
     memory[[0, 1, 4000, 4001]] ^= 0x40
     assert [event.index for event in guard.scan().events] == [0, 999]
     assert np.flatnonzero(memory != kept).tolist() == [0, 4001]
