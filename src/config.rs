@@ -9,6 +9,7 @@ use wildmatch::WildMatch;
 
 use crate::backend::Engine;
 use crate::error::{Error, Result};
+use crate::guard::Line;
 use crate::report::Event;
 use crate::text::printable;
 
@@ -27,6 +28,18 @@ macro_rules! choice {
         impl fmt::Display for $name {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 f.pad(match self { $(Self::$variant => $word,)+ })
+            }
+        }
+
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
             }
         }
 
@@ -92,6 +105,7 @@ choice! {
 }
 
 type EventHandler = Arc<dyn Fn(&Event) + Send + Sync>;
+type LineHandler = Arc<dyn Fn(&Line) + Send + Sync>;
 
 /// The guard's options: `Config::default().policy(Policy::ZScore).threshold(500.0)`.
 #[derive(Clone)]
@@ -103,6 +117,11 @@ pub struct Config {
     pub(crate) on_failure: OnFailure,
     pub(crate) on_update: OnUpdate,
     pub(crate) on_event: Option<EventHandler>,
+    /// Takes the place of `tracing`, for a binding whose language has its own logging.
+    pub(crate) on_line: Option<LineHandler>,
+    pub(crate) scan_fraction: f64,
+    pub(crate) recheck: bool,
+    pub(crate) scrub_rate: Option<f64>,
     pub(crate) seal: Option<PathBuf>,
     /// Tensors that the adapter knows to be in no checkpoint, and so in no seal.
     pub(crate) unsaved: Vec<String>,
@@ -122,6 +141,10 @@ impl Default for Config {
             on_failure: OnFailure::default(),
             on_update: OnUpdate::default(),
             on_event: None,
+            on_line: None,
+            scan_fraction: 1.0,
+            recheck: false,
+            scrub_rate: None,
             seal: None,
             unsaved: Vec::new(),
             include: Vec::new(),
@@ -161,6 +184,27 @@ impl Config {
     /// Calls `handler` for each event, on the thread that scanned, with no lock of the guard held.
     pub fn on_event(self, handler: impl Fn(&Event) + Send + Sync + 'static) -> Self {
         Self { on_event: Some(Arc::new(handler)), ..self }
+    }
+
+    /// Has each forward scan at most this share of the tiles, in rotation, so that a flip is found
+    /// within ⌈1 / share⌉ forwards. The default, 1, scans the whole model on every forward.
+    ///
+    /// Once a share shows damage, the whole model is scanned until it is clean.
+    pub fn scan_fraction(self, share: f64) -> Self {
+        Self { scan_fraction: share, ..self }
+    }
+
+    /// Scans again after each forward, and accepts its answer only if no weight has changed
+    /// meanwhile, whichever thread repaired it. `Guarded` tries a forward three times, and
+    /// [`Guard::finish`](crate::Guard::finish) returns a retryable error. The default is `false`.
+    pub fn recheck(self, recheck: bool) -> Self {
+        Self { recheck, ..self }
+    }
+
+    /// Starts a thread that reads the weights at this many bytes a second and repairs them, so that
+    /// an idle model does not collect damage. By default there is none.
+    pub fn scrub_rate(self, bytes_per_second: f64) -> Self {
+        Self { scrub_rate: Some(bytes_per_second), ..self }
     }
 
     /// Checks the tensors against the file that `bitmend seal` wrote for their checkpoint, and
@@ -208,6 +252,26 @@ impl Config {
                     .into(),
             ));
         }
+        if !(self.scan_fraction > 0.0 && self.scan_fraction <= 1.0) {
+            return Err(Error::Invalid(format!(
+                "scan_fraction must be over 0 and at most 1, not {}",
+                self.scan_fraction
+            )));
+        }
+        if let Some(rate) = self.scrub_rate.filter(|rate| !(rate.is_finite() && *rate >= 1.0)) {
+            return Err(Error::Invalid(format!(
+                "scrub_rate must be a finite number of bytes a second, 1 or more, not {rate}"
+            )));
+        }
+        if self.statistics == Statistics::Live
+            && (self.scan_fraction < 1.0 || self.scrub_rate.is_some())
+        {
+            return Err(Error::Invalid(
+                "statistics `live` reads the whole model on every scan, so it goes with neither \
+                 scan_fraction nor scrub_rate"
+                    .into(),
+            ));
+        }
         Ok(())
     }
 }
@@ -220,6 +284,9 @@ impl fmt::Debug for Config {
             .field("statistics", &self.statistics)
             .field("on_failure", &self.on_failure)
             .field("on_update", &self.on_update)
+            .field("scan_fraction", &self.scan_fraction)
+            .field("recheck", &self.recheck)
+            .field("scrub_rate", &self.scrub_rate)
             .field("seal", &self.seal)
             .finish_non_exhaustive()
     }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use crate::report::Damage;
+use crate::report::{Damage, list_damage};
 use crate::text::printable;
 
 /// The result of a fallible Bitmend call.
@@ -65,30 +65,27 @@ pub(crate) enum Cause {
     TablesLost,
     /// A GPU ran the forward before the host could apply tiers 2 and 3.
     Overtaken,
+    /// `recheck` found that the weights changed while the forward ran.
+    Disturbed,
 }
 
 impl IntegrityError {
     pub(crate) fn new(cause: Cause, damaged: Vec<Damage>) -> Self {
-        Self { damaged, retryable: cause == Cause::Overtaken, cause }
+        Self { damaged, retryable: matches!(cause, Cause::Overtaken | Cause::Disturbed), cause }
     }
 }
 
 impl fmt::Display for IntegrityError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const SHOWN: usize = 8;
         f.write_str(match self.cause {
             Cause::BeyondRepair => "damage beyond repair in ",
             Cause::ReadOnly => "damage in read-only memory, which cannot be repaired, in ",
             Cause::TablesLost => "the guard's own tables are destroyed, so it cannot vouch for ",
             Cause::Overtaken if self.damaged.is_empty() => "this forward may have run on damage",
             Cause::Overtaken => "this forward ran on damage in ",
+            Cause::Disturbed => "recheck found that the weights changed during this forward",
         })?;
-        for (i, damage) in self.damaged.iter().take(SHOWN).enumerate() {
-            write!(f, "{}{damage}", if i == 0 { "" } else { ", " })?;
-        }
-        if self.damaged.len() > SHOWN {
-            write!(f, " and {} more", self.damaged.len() - SHOWN)?;
-        }
+        f.write_str(&list_damage(&self.damaged))?;
         f.write_str(if self.retryable {
             "; the guard has since dealt with it, so run the forward again"
         } else {

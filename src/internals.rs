@@ -8,9 +8,11 @@ pub use crate::backend::cpu::Isa;
 use crate::backend::cpu::Team;
 pub use crate::backend::cuda::{CudaDevice, CudaSummary, cuda_summary};
 use crate::backend::memory;
+pub use crate::campaign::{manifest::Manifest, store::Results, trial::Record, trial::Trials};
 pub use crate::checkpoint::fuzz;
+pub use crate::guard::{GRACE, Line, Step};
 use crate::seal::Seal;
-use crate::{Config, DType, Device, Guard, Policy, Region, Result};
+use crate::{Config, DType, Damage, Device, Guard, Policy, Region, Report, Result, Update};
 
 /// Makes `engine` scan host memory.
 pub fn with_engine(mut config: Config, engine: Engine) -> Config {
@@ -28,6 +30,47 @@ pub fn with_seed(mut config: Config, seed: u64) -> Config {
 pub fn with_unsaved(mut config: Config, tensors: Vec<String>) -> Config {
     config.unsaved = tensors;
     config
+}
+
+/// Sends the guard's log to `handler` instead of `tracing`.
+pub fn with_log(mut config: Config, handler: impl Fn(&Line) + Send + Sync + 'static) -> Config {
+    config.on_line = Some(std::sync::Arc::new(handler));
+    config
+}
+
+/// A guard that leaves scrubbing to the caller's [`scrub_step`] and [`scrub_repair`].
+///
+/// # Safety
+///
+/// As for [`Guard::new`].
+pub unsafe fn guard_without_scrubber(regions: Vec<Region>, config: Config) -> Result<Guard> {
+    // SAFETY: passed on from the caller.
+    unsafe { Guard::without_scrubber(regions, config) }
+}
+
+/// Checks all that can be checked of a plan without the model.
+pub fn validate_plan(plan: &crate::campaign::Plan, defences: &[String]) -> Result<()> {
+    plan.validate(defences)
+}
+
+/// Looks at the next few tiles.
+pub fn scrub_step(guard: &Guard) -> Step {
+    guard.scrub_step()
+}
+
+/// Repairs after a step that saw damage, and logs what it cannot repair.
+pub fn scrub_repair(guard: &Guard) {
+    guard.scrub_repair()();
+}
+
+/// Scans and repairs every tile, whatever `scan_fraction` is.
+pub fn repair_all(guard: &Guard) -> Result<Report> {
+    guard.repair_all()
+}
+
+/// The damage that could not be repaired before an update.
+pub fn damage_before(update: &Update) -> &[Damage] {
+    &update.damage
 }
 
 /// The guard's check data and descriptors on each device, to inject faults into. The regions are

@@ -4,9 +4,11 @@
 //! - `Guarded` (feature `torch`) wraps a tch module.
 //! - [`Guard`] guards [`Region`]s of raw memory, for any other engine.
 //! - [`Config`] holds the options; the first to choose is the [`Policy`].
-//! - [`inject`] applies a [`Fault`], to test a guard or a model.
+//! - [`inject`] applies a [`Fault`], to test a guard or a model, and [`campaign()`] does so
+//!   many times over and gives the statistics.
 
 mod backend;
+pub mod campaign;
 mod checkpoint;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
@@ -20,6 +22,7 @@ mod fault;
 mod guard;
 #[doc(hidden)]
 pub mod internals;
+mod interval;
 mod parallel;
 mod region;
 mod report;
@@ -29,6 +32,7 @@ mod text;
 #[cfg(feature = "torch")]
 mod torch;
 
+pub use campaign::campaign;
 pub use config::{Config, OnFailure, OnUpdate, Policy, Statistics};
 pub use device::{Device, Stream};
 pub use dtype::DType;

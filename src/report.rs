@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
+use std::time::Duration;
 
 use serde::Serialize;
 
@@ -27,6 +28,9 @@ pub struct Report {
     pub events: Vec<Event>,
     /// Damage that is still there, and whose wrong elements are not known.
     pub damaged: Vec<Damage>,
+    /// A new flip is found within this many forwards: 1, unless
+    /// [`Config::scan_fraction`](crate::Config::scan_fraction) is set.
+    pub detection_delay: u64,
 }
 
 impl Report {
@@ -40,6 +44,7 @@ impl Report {
         check_data: 0,
         events: Vec::new(),
         damaged: Vec::new(),
+        detection_delay: 1,
     };
 
     /// Adds what another device found.
@@ -50,6 +55,7 @@ impl Report {
         self.check_data += other.check_data;
         self.events.extend(other.events);
         self.damaged.extend(other.damaged);
+        self.detection_delay = self.detection_delay.max(other.detection_delay);
     }
 }
 
@@ -69,6 +75,9 @@ pub struct Event {
     pub z: Option<f64>,
     /// The tier that repaired it, or `None` if it was left as found.
     pub tier: Option<Tier>,
+    /// True if this element was repaired before, as one of the last 1,024 or so. Such memory is
+    /// likely to be defective, and should be retired.
+    pub recurring: bool,
 }
 
 /// A way to repair.
@@ -122,6 +131,16 @@ impl fmt::Display for Damage {
     }
 }
 
+/// The first few ranges, and the number of the others.
+pub(crate) fn list_damage(damaged: &[Damage]) -> String {
+    const SHOWN: usize = 8;
+    let shown = damaged.iter().take(SHOWN).map(Damage::to_string).collect::<Vec<_>>().join(", ");
+    match damaged.len().saturating_sub(SHOWN) {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}
+
 /// Totals over the guard's life. Resealing keeps them.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
@@ -134,6 +153,28 @@ pub struct Stats {
     pub approximate: u64,
     /// Tiles given up. A tile counts again only when it changes again.
     pub unrecoverable: u64,
+    /// Repairs of an element that had been repaired before; see [`Event::recurring`].
+    pub recurring: u64,
+    /// The time spent in all scans, repairs included. On a GPU it is the host's time: queueing the
+    /// scan, and whatever was left of the wait for it after the forward was queued.
+    pub scan_time: Duration,
+    /// The same for the last scan.
+    pub last_scan_time: Duration,
+    /// The same for the longest scan.
+    pub longest_scan_time: Duration,
+}
+
+impl Stats {
+    pub(crate) fn time_scan(&mut self, time: Duration) {
+        self.scan_time += time;
+        self.last_scan_time = time;
+        self.longest_scan_time = self.longest_scan_time.max(time);
+    }
+
+    /// Grows whenever a scan finds that a weight has changed.
+    pub(crate) fn changes(&self) -> u64 {
+        self.repaired + self.approximate + self.unrecoverable
+    }
 }
 
 /// What the guard covers, and at what cost in memory.

@@ -14,10 +14,18 @@ pub(crate) fn printable(text: &str) -> String {
     shown
 }
 
-/// `1 tensor`, `2 tensors`.
+/// A share as a percentage, to three significant digits.
 #[cfg(feature = "cli")]
-pub(crate) fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+pub(crate) fn percent(share: f64) -> String {
+    let percent = 100.0 * share;
+    let decimals = if percent == 0.0 { 0.0 } else { 2.0 - percent.abs().log10().floor() };
+    format!("{percent:.*}%", decimals.clamp(0.0, 5.0) as usize)
+}
+
+/// `1 tensor`, `2 tensors`.
+pub(crate) fn counted(count: impl std::fmt::Display, noun: &str) -> String {
+    let count = count.to_string();
+    format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
 }
 
 #[cfg(test)]

@@ -21,6 +21,7 @@ from ._report import (
 )
 
 __all__ = [
+    "Campaign",
     "Change",
     "Coverage",
     "Damage",
@@ -33,14 +34,16 @@ __all__ = [
     "TensorCoverage",
     "WeightsChanged",
     "__version__",
+    "campaign",
     "inject",
     "protect",
 ]
 
 # These need torch, which takes seconds to import and which the `bitmend` command does without.
-_LAZY = {"Guard": "_guard", "Injection": "_inject", "inject": "_inject", "protect": "_protect"}
+_LAZY = {"Campaign": "_campaign", "campaign": "_campaign", "Guard": "_guard", "Injection": "_inject", "inject": "_inject", "protect": "_protect"}
 
 if TYPE_CHECKING:
+    from ._campaign import Campaign, campaign
     from ._guard import Guard
     from ._inject import Injection, inject
     from ._protect import protect

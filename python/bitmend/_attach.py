@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 Method = Callable[..., Any]
 
 ENTRY_POINTS = ("forward", "generate", "forward_features")
+RECHECK_TRIES = 3
 _ABSENT = object()
 
 
@@ -96,16 +97,25 @@ class Attachment:
             # torch.compile follows this test, so a nested entry point does not break its graph.
             if thread.inside:
                 return call(original, args, kwargs)
-            scan = begin()
-            if scan is None:
-                return call(original, args, kwargs)
-            try:
-                thread.inside = True
-                return call(original, args, kwargs)
-            finally:
-                thread.inside = False
-                # Also if the forward failed: damage may be why, and then that is the error.
-                finish(scan)
+            tries = 1
+            while (scan := begin()) is not None:
+                try:
+                    try:
+                        thread.inside = True
+                        return call(original, args, kwargs)
+                    except BaseException as error:
+                        # Ctrl-C is never a reason to try again.
+                        tries = tries if isinstance(error, Exception) else RECHECK_TRIES
+                        raise
+                    finally:
+                        thread.inside = False
+                        # Also if the forward failed: damage may be why, and then that is the error.
+                        finish(scan)
+                except IntegrityError as error:
+                    if not (error.retryable and guard._options.recheck and tries < RECHECK_TRIES):
+                        raise
+                    tries += 1
+            return call(original, args, kwargs)
 
         return guarded
 

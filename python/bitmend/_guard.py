@@ -4,12 +4,13 @@ The core trusts the addresses that it was given. So every call that lets it touc
 made with the lock held, straight after `_settle` has seen that they are where they were sealed.
 """
 
+import logging
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,10 +21,14 @@ from ._census import Census, is_being_exported
 from ._dynamo import frozen_copies
 from ._memory import current_streams, synchronize
 from ._options import Options
-from ._report import Coverage, Damage, IntegrityError, Report, Stats, warn
+from ._report import Coverage, Event, IntegrityError, Report, Stats, warn
+from ._scrub import Scrubber
 from ._update import Wounds, supplied
 
 _Scan = tuple[_native.Guard, _native.Pending]
+_T = TypeVar("_T")
+
+_log = logging.getLogger("bitmend")
 
 
 class _Thread(threading.local):
@@ -53,6 +58,7 @@ class Guard:
         self._stepped: set[str] = set()
         self._seals = 0
         self._detached = False
+        self._scrubber = Scrubber(self)
         self._wrappers: weakref.WeakSet[Attachment] = weakref.WeakSet()
         attachment = Attachment(self, model)
         guard = weakref.ref(self)
@@ -64,7 +70,7 @@ class Guard:
         """Does now what a forward does first.
 
         Damage that cannot be repaired raises `IntegrityError`. With `repair=False` nothing is
-        written, and all damage is in the report.
+        written, and all damage is in the report, whatever `scan_fraction` is.
         """
         try:
             with self._lock:
@@ -92,6 +98,11 @@ class Guard:
     def stats(self) -> Stats:
         """The totals so far."""
         return self._core.stats()
+
+    @property
+    def history(self) -> tuple[tuple[float, Event], ...]:
+        """The last 256 repairs, oldest first, each after its time as `time.time()` gives it."""
+        return self._core.history()
 
     @property
     def coverage(self) -> Coverage:
@@ -127,6 +138,7 @@ class Guard:
             self._core.detach()
             for attachment in filter(None, [self._attachment(), *self._wrappers]):
                 attachment.detach()
+        self._scrubber.stop()
         _process.withdraw(self)
         # What a replayed graph found since the last poll.
         self._announce(self._core)
@@ -171,11 +183,15 @@ class Guard:
             # The weights may have been updated since they were last checked against this seal.
             if options != self._options or (options.seal and options is not self._options):
                 # The new seal must not take in damage, or an update that nobody declared.
-                if self.scan().damaged:
+                self._settle()
+                if self._core.repair_all().damaged:
                     raise IntegrityError(
                         "the weights are damaged; reload them, then call protect()"
                     )
+                old = self._core
                 self._start(attachment, options)
+                old.detach()
+                self._announce(old)
             self._options = options
             attachment.attach(options.methods)
             known = [wrapper.module for wrapper in self._wrappers]
@@ -183,6 +199,8 @@ class Guard:
                 if module not in known:
                     self._wrappers.add(wrapper := Attachment(self, module, prefix))
                     wrapper.attach()
+            if options.scrub_rate is not None:
+                self._scrubber.start()
         self._announce(self._core)
 
     def _reseal(self, attachment: Attachment, census: Census) -> None:
@@ -224,6 +242,8 @@ class Guard:
                     census = self._settle()
                     census.require_eval()
                 core = self._core
+                if self._scrubber.forked:
+                    self._scrubber.start()
                 pending = core.begin(current_streams(census.devices))
         except IntegrityError:
             self._announce(self._core)
@@ -239,14 +259,40 @@ class Guard:
     def _finish(self, scan: _Scan) -> None:
         core, pending = scan
         try:
-            core.finish(pending)
+            if not self._options.recheck:
+                core.finish(pending)
+                return
+            with self._lock:
+                # The second scan touches the weights, which the forward may have updated.
+                if not self._detached:
+                    self._settle()
+                core.finish(pending)
         finally:
             self._announce(core)
 
     def _announce(self, core: _native.Guard) -> None:
-        for event in core.take_events():
+        lines, events = core.take_news()
+        for kind, text in lines:
+            level = logging.WARNING if kind == "repair" else logging.ERROR
+            _log.log(level, "%s", text, extra={"kind": kind})
+        for event in events:
             if self._options.on_event is not None:
                 self._options.on_event(event)
+
+    def _scrub(self, step: Callable[[_native.Guard], _T]) -> _T | None:
+        """Calls `step` if the weights are as torch had them when sealed. Any update, declared or
+        not, is left to the next forward."""
+        if not self._lock.acquire(timeout=_native.SCRUB_GRACE):
+            return None
+        try:
+            attachment = self._attachment()
+            census = attachment and attachment.census
+            current = census and not self._stepped and census.is_current()
+            result = step(self._core) if current else None
+        finally:
+            self._lock.release()
+        self._announce(self._core)
+        return result
 
     # Updates that nobody declared.
 
@@ -322,10 +368,17 @@ class Guard:
         if self._wounds is not None:
             yield self._wounds
             return
-        wounds = self._repair_for_update(attachment, incoming)
-        update = self._core.updating()
-        inside = self._thread.inside
+        # There is no census if the last seal failed, as it does after `.to("meta")`.
+        census = attachment.census
+        if census and not (
+            incoming and self._overwrites_changes(attachment.module, census, incoming)
+        ):
+            census = self._settle()
+        update, wounds, inside = self._core.updating(), Wounds(), self._thread.inside
         try:
+            if census:
+                wounds.note(census, update.damage)
+            del census
             # Dropping the census lets `.to()` free the old storages one by one, as usual.
             attachment.census, self._wounds, self._thread.inside = None, wounds, True
             yield wounds
@@ -339,21 +392,6 @@ class Guard:
                 self._sealed(attachment, census)
                 _warn_of_suspects(self._core)
 
-    def _repair_for_update(self, attachment: Attachment, incoming: set[str]) -> Wounds:
-        wounds, census = Wounds(), attachment.census
-        if census is None:
-            # The last seal failed, as it does after `.to("meta")`.
-            return wounds
-        if not (incoming and self._overwrites_changes(attachment.module, census, incoming)):
-            census = self._settle()
-        damaged: tuple[Damage, ...]
-        try:
-            damaged = self._core.scan(True).damaged
-        except IntegrityError as error:
-            damaged = error.damaged
-        wounds.note(census, damaged)
-        return wounds
-
     def _overwrites_changes(self, model: nn.Module, sealed: Census, incoming: set[str]) -> bool:
         """Reloading is the way back from an undeclared update, so that update must not block it."""
         if self._options.on_update != "error":
@@ -363,6 +401,7 @@ class Guard:
 
     def _after_fork(self) -> None:
         """Frees the lock if its holder was a thread that the child does not have."""
+        self._scrubber.after_fork()
         if self._lock.acquire(blocking=False):
             self._lock.release()
         else:

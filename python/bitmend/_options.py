@@ -26,13 +26,19 @@ class Options:
     include: tuple[Selector, ...] = ()
     exclude: tuple[Selector, ...] = ()
     seal: str | PathLike[str] | None = None
+    scan_fraction: float = 1.0
+    recheck: bool = False
+    scrub_rate: float | None = None
     methods: tuple[str, ...] = field(default=(), compare=False)
     on_event: Callable[[Event], object] | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         for option in ("policy", "statistics", "on_failure", "on_update"):
             _require(option, getattr(self, option), "a string", _is_text)
-        _require("threshold", self.threshold, "a number", lambda t: hasattr(t, "__float__"))
+        _require("threshold", self.threshold, "a number", _is_number)
+        _require("scan_fraction", self.scan_fraction, "a number", _is_number)
+        _require("scrub_rate", self.scrub_rate, "a number", lambda r: r is None or _is_number(r))
+        _require("recheck", self.recheck, "True or False", lambda r: isinstance(r, bool))
         _require("on_event", self.on_event, "a function", lambda f: f is None or callable(f))
         _require("seal", self.seal, "a path", lambda p: p is None or isinstance(p, (str, PathLike)))
         for name in self.methods:
@@ -78,6 +84,10 @@ def _names_under(kind: type) -> set[str]:
 
 def _is_text(value: object) -> bool:
     return isinstance(value, str)
+
+
+def _is_number(value: object) -> bool:
+    return hasattr(value, "__float__")
 
 
 def _is_selector(value: object) -> bool:

@@ -26,6 +26,9 @@ def protect(
     on_update: Literal["error", "reseal", "repair"] = "error",
     on_event: Callable[[Event], object] | None = None,
     seal: str | PathLike[str] | None = None,
+    scan_fraction: float = 1.0,
+    recheck: bool = False,
+    scrub_rate: float | None = None,
     methods: str | Iterable[str] | None = None,
 ) -> Guard:
     """Seals the model's parameters and buffers, and from now on scans them before each forward.
@@ -50,6 +53,12 @@ def protect(
         seal: The file that `bitmend seal` wrote for the model's checkpoint. The weights are first
             checked against it, by name, and repaired. A seal of another model or dtype raises
             `ValueError`, and damage beyond repair `IntegrityError`.
+        scan_fraction: Each forward scans at most this share of the weights, in rotation, so that a
+            flip is found within ceil(1 / scan_fraction) forwards.
+        recheck: Scans again after each forward, and runs it again if a weight changed meanwhile.
+            After three tries it raises `IntegrityError`. The forward must be safe to repeat.
+        scrub_rate: Starts a thread that reads the weights at this many bytes a second and repairs
+            them, so that an idle model does not collect damage.
         methods: Methods to guard besides `forward`, `generate` and `forward_features`.
     """
     model, wrappers = unwrap(model)
@@ -62,6 +71,9 @@ def protect(
         include=several(include),
         exclude=several(exclude),
         seal=seal,
+        scan_fraction=scan_fraction,
+        recheck=recheck,
+        scrub_rate=scrub_rate,
         methods=several(methods),
         on_event=on_event,
     )

@@ -26,6 +26,8 @@ class Event:
     """|found - median| / MAD; infinite for NaN and Inf, and None for integers."""
     tier: Literal["code", "parity", "exponent"] | None
     """What repaired it, or None if it was left as found. Only `exponent` is approximate."""
+    recurring: bool = False
+    """True if this element was repaired before. Such memory should be retired."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +55,8 @@ class Report:
     """One for each wrong element, up to 65,536 a device. The counts have no limit."""
     damaged: tuple[Damage, ...]
     """Damage that is still there, and whose wrong elements are not known."""
+    detection_delay: int = 1
+    """A new flip is found within this many forwards: 1, unless `scan_fraction` is set."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +70,12 @@ class Stats:
     """Elements that became approximate."""
     unrecoverable: int
     """Tiles given up. A tile counts again only when it changes again."""
+    recurring: int = 0
+    """Repairs of an element that had been repaired before."""
+    scan_time: float = field(default=0.0, compare=False)
+    """Seconds spent in all scans, repairs included. On a GPU, the host's part of them."""
+    last_scan_time: float = field(default=0.0, compare=False)
+    longest_scan_time: float = field(default=0.0, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

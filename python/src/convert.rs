@@ -10,6 +10,8 @@ use pyo3::call::PyCallArgs;
 use pyo3::exceptions::{PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 type Object<'py> = PyResult<Bound<'py, PyAny>>;
 
@@ -49,24 +51,28 @@ pub fn each<'py, T>(
 
 pub fn event<'py>(py: Python<'py>, e: &Event) -> Object<'py> {
     let tier = e.tier.map(|tier| tier.to_string());
-    make(py, "Event", (&e.tensor, e.index, e.old_bits, e.new_bits, e.z, tier))
+    make(py, "Event", (&e.tensor, e.index, e.old_bits, e.new_bits, e.z, tier, e.recurring))
 }
 
 pub fn change<'py>(py: Python<'py>, c: &Change) -> Object<'py> {
     make(py, "Change", (&c.tensor, c.index, c.old_bits, c.new_bits))
 }
 
-fn damage<'py>(py: Python<'py>, d: &Damage) -> Object<'py> {
+pub fn damage<'py>(py: Python<'py>, d: &Damage) -> Object<'py> {
     make(py, "Damage", (&d.tensor, d.offset, d.len))
 }
 
 pub fn report<'py>(py: Python<'py>, r: &Report) -> Object<'py> {
     let (events, damaged) = (each(py, &r.events, event)?, each(py, &r.damaged, damage)?);
-    make(py, "Report", (r.clean, r.repaired, r.approximate, r.check_data, events, damaged))
+    let Report { clean, repaired, approximate, check_data, detection_delay, .. } = r;
+    make(py, "Report", (clean, repaired, approximate, check_data, events, damaged, detection_delay))
 }
 
 pub fn stats<'py>(py: Python<'py>, s: &Stats) -> Object<'py> {
-    make(py, "Stats", (s.scans, s.repaired, s.approximate, s.unrecoverable))
+    let Stats { scans, repaired, approximate, unrecoverable, recurring, .. } = s;
+    let [all, last, longest] =
+        [s.scan_time, s.last_scan_time, s.longest_scan_time].map(|time| time.as_secs_f64());
+    make(py, "Stats", (scans, repaired, approximate, unrecoverable, recurring, all, last, longest))
 }
 
 fn tensor<'py>(py: Python<'py>, t: &TensorCoverage) -> Object<'py> {
@@ -93,4 +99,15 @@ pub fn error(error: Error) -> PyErr {
         Error::File { .. } => PyOSError::new_err(message),
         _ => PyRuntimeError::new_err(message),
     }
+}
+
+pub fn from_json<T: DeserializeOwned>(text: &str) -> PyResult<T> {
+    serde_json::from_str(text).map_err(|error| {
+        let why = error.to_string();
+        PyValueError::new_err(why.split(" at line ").next().unwrap_or_default().to_owned())
+    })
+}
+
+pub fn to_json(value: &impl Serialize) -> PyResult<String> {
+    serde_json::to_string(value).map_err(|error| PyValueError::new_err(error.to_string()))
 }

@@ -5,14 +5,15 @@
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::UNIX_EPOCH;
 
-use bitmend::{Config, Event, Stream};
+use bitmend::{Config, Event, Stream, internals};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::convert::{self, Described};
-use crate::unlocked;
+use crate::{lock, unlocked};
 
 /// What the core needs of a `bitmend._options.Options`.
 #[derive(FromPyObject)]
@@ -23,6 +24,9 @@ struct Options {
     on_failure: String,
     on_update: String,
     seal: Option<PathBuf>,
+    scan_fraction: f64,
+    recheck: bool,
+    scrub_rate: Option<f64>,
 }
 
 impl Options {
@@ -31,7 +35,10 @@ impl Options {
             Some(path) => Config::default().seal(path),
             None => Config::default(),
         };
+        let config = self.scrub_rate.into_iter().fold(config, Config::scrub_rate);
         Ok(config
+            .scan_fraction(self.scan_fraction)
+            .recheck(self.recheck)
             .policy(self.policy.parse()?)
             .threshold(self.threshold)
             .statistics(self.statistics.parse()?)
@@ -43,10 +50,19 @@ impl Options {
 #[pyclass(frozen, module = "bitmend._native")]
 pub struct Guard {
     core: bitmend::Guard,
-    /// Events wait here for Python to fetch them. Calling its handler from the core would hide
-    /// the handler from the garbage collector, and run it with Python's locks held.
-    events: Arc<Mutex<Vec<Event>>>,
+    news: Arc<Mutex<News>>,
 }
+
+/// What waits for Python to fetch it. Calling its handlers from the core would hide them from the
+/// garbage collector, and run them with Python's locks held.
+#[derive(Default)]
+struct News {
+    /// The kind and the text of each line for the log.
+    lines: Vec<Line>,
+    events: Vec<Event>,
+}
+
+type Line = (&'static str, String);
 
 #[pyclass(module = "bitmend._native")]
 pub struct Pending {
@@ -57,7 +73,12 @@ pub struct Pending {
 }
 
 #[pyclass(module = "bitmend._native")]
-pub struct Update(Mutex<Option<bitmend::Update>>);
+pub struct Update {
+    update: Mutex<Option<bitmend::Update>>,
+    /// What could not be repaired beforehand.
+    #[pyo3(get)]
+    damage: Py<PyTuple>,
+}
 
 fn take<T>(token: &mut Mutex<Option<T>>) -> PyResult<T> {
     let token = token.get_mut().unwrap_or_else(PoisonError::into_inner);
@@ -75,15 +96,33 @@ impl Guard {
         unsaved: Vec<String>,
     ) -> PyResult<Self> {
         let regions = convert::regions(regions)?;
-        let events = Arc::new(Mutex::new(Vec::new()));
-        let queue = events.clone();
-        let config = options.config().map_err(convert::error)?;
-        let config = bitmend::internals::with_unsaved(config, unsaved).on_event(move |event| {
-            queue.lock().unwrap_or_else(PoisonError::into_inner).push(event.clone());
+        let news = Arc::new(Mutex::new(News::default()));
+        let (for_lines, for_events) = (news.clone(), news.clone());
+        let config = internals::with_unsaved(options.config().map_err(convert::error)?, unsaved)
+            .on_event(move |event| lock(&for_events).events.push(event.clone()));
+        let config = internals::with_log(config, move |line| {
+            lock(&for_lines).lines.push((line.kind, line.text.clone()));
         });
         // SAFETY: see the module's note.
-        let core = unlocked::run(py, || unsafe { bitmend::Guard::new(regions, config) })?;
-        Ok(Self { core, events })
+        let seal = || unsafe { internals::guard_without_scrubber(regions, config) };
+        Ok(Self { core: unlocked::run(py, seal)?, news })
+    }
+
+    fn repair_all<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        convert::report(py, &unlocked::run(py, || internals::repair_all(&self.core))?)
+    }
+
+    /// Whether the next few tiles hold new damage, and the seconds to wait before the next step.
+    fn scrub_step(&self, py: Python<'_>) -> PyResult<(bool, f64)> {
+        let step = unlocked::run(py, || Ok(internals::scrub_step(&self.core)))?;
+        Ok((step.damaged, step.pause.as_secs_f64()))
+    }
+
+    fn scrub_repair(&self, py: Python<'_>) -> PyResult<()> {
+        unlocked::run(py, || {
+            internals::scrub_repair(&self.core);
+            Ok(())
+        })
     }
 
     fn scan<'py>(&self, py: Python<'py>, repair: bool) -> PyResult<Bound<'py, PyAny>> {
@@ -111,10 +150,17 @@ impl Guard {
         convert::report(py, &unlocked::run(py, || self.core.poll())?)
     }
 
-    fn take_events<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        let events =
-            std::mem::take(&mut *self.events.lock().unwrap_or_else(PoisonError::into_inner));
-        convert::each(py, &events, convert::event)
+    fn take_news<'py>(&self, py: Python<'py>) -> PyResult<(Vec<Line>, Bound<'py, PyTuple>)> {
+        let News { lines, events } = std::mem::take(&mut *lock(&self.news));
+        Ok((lines, convert::each(py, &events, convert::event)?))
+    }
+
+    fn history<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        let history = unlocked::run(py, || Ok(self.core.history()))?;
+        convert::each(py, &history, |py, (time, event)| {
+            let seconds = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
+            Ok((seconds, convert::event(py, event)?).into_pyobject(py)?.into_any())
+        })
     }
 
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
@@ -132,7 +178,9 @@ impl Guard {
     }
 
     fn updating(&self, py: Python<'_>) -> PyResult<Update> {
-        Ok(Update(Mutex::new(Some(unlocked::run(py, || self.core.updating())?))))
+        let update = unlocked::run(py, || self.core.updating())?;
+        let damage = convert::each(py, internals::damage_before(&update), convert::damage)?;
+        Ok(Update { update: Mutex::new(Some(update)), damage: damage.unbind() })
     }
 
     /// `replaced` names the tensors that were given new values.
@@ -143,7 +191,7 @@ impl Guard {
         replaced: Vec<String>,
         regions: Vec<Described>,
     ) -> PyResult<()> {
-        let (mut update, regions) = (take(&mut update.0)?, convert::regions(regions)?);
+        let (mut update, regions) = (take(&mut update.update)?, convert::regions(regions)?);
         replaced.iter().for_each(|tensor| update.replaced(tensor));
         // SAFETY: see the module's note.
         unlocked::run(py, || unsafe { self.core.finish_update(update, regions) })
@@ -151,7 +199,7 @@ impl Guard {
 
     /// For benchmarks: reads the weights as a scan does, and does nothing with them.
     fn bare_read(&self, py: Python<'_>) -> PyResult<u64> {
-        unlocked::run(py, || Ok(bitmend::internals::bare_read(&self.core)))
+        unlocked::run(py, || Ok(internals::bare_read(&self.core)))
     }
 
     fn detach(&self, py: Python<'_>) -> PyResult<()> {

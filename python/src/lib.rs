@@ -1,8 +1,9 @@
-//! `bitmend._native`: the core's guard, injector and command, for the Python package.
+//! `bitmend._native`: the core's guard, injector, campaigns and command, for the Python package.
 //!
 //! It links no libtorch. Python passes addresses and streams, and keeps the memory alive, so
 //! nothing here is safe to call except through that package.
 
+mod campaign;
 mod convert;
 mod guard;
 mod inject;
@@ -11,7 +12,10 @@ mod watch;
 
 use std::ffi::OsString;
 use std::io::Write;
+use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use bitmend::cli::bench::{Plot, Samples};
 use pyo3::prelude::*;
 
 /// Runs the `bitmend` command, and returns its exit code.
@@ -37,16 +41,34 @@ fn scan_threads() -> String {
     bitmend::internals::cpu_summary().threads
 }
 
+/// For benchmarks: shows paired timings as `bitmend bench` does.
+#[pyfunction]
+fn show_overhead(samples: &str, json: bool, plot: Option<PathBuf>) -> PyResult<()> {
+    let samples: Samples = convert::from_json(samples)?;
+    let plot = plot.map(|path| Plot::start(&path, true)).transpose();
+    plot.and_then(|plot| samples.show(json, plot)).map_err(convert::error)
+}
+
+/// Locks a mutex even after a panic under it, which pyo3 has raised by then.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     bitmend::internals::remember_process();
     unlocked::make_forks_wait()?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add("SCRUB_GRACE", bitmend::internals::GRACE.as_secs_f64())?;
+    module.add_class::<campaign::Results>()?;
+    module.add_class::<campaign::Trials>()?;
     module.add_class::<guard::Guard>()?;
     module.add_class::<guard::Pending>()?;
     module.add_class::<guard::Update>()?;
     module.add_class::<inject::Injection>()?;
     module.add_class::<watch::Watch>()?;
+    module.add_function(wrap_pyfunction!(campaign::check_request, module)?)?;
+    module.add_function(wrap_pyfunction!(show_overhead, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)?;
     module.add_function(wrap_pyfunction!(scan_threads, module)?)?;
     module.add_function(wrap_pyfunction!(weights_changed, module)?)

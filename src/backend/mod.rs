@@ -50,10 +50,19 @@ pub(crate) trait Backend: Send {
     /// Policy `exact`: computes the check data of the weights as they are now.
     fn seal(&mut self) -> Result<()>;
 
-    /// One pass over all tiles, and the repairs that stay inside a tile. Tiles that these leave
+    /// The number of tiles, those of the parity included.
+    fn tiles(&self) -> usize;
+
+    /// One pass over these tiles, and the repairs that stay inside a tile. Tiles that these leave
     /// damaged go into `findings.lost`; those that are as `given_up` has them are not tried again.
     /// Nothing is written unless `repair` is set, and nothing is allocated if all is clean.
-    fn scan(&mut self, repair: bool, given_up: &Lost, findings: &mut Findings) -> Result<()>;
+    fn scan(
+        &mut self,
+        tiles: Range<usize>,
+        repair: bool,
+        given_up: &Lost,
+        findings: &mut Findings,
+    ) -> Result<()>;
 
     /// Policy `exact`: rebuilds tiles of `findings.lost` from the parity, and takes them out of it.
     fn rebuild(&mut self, findings: &mut Findings) -> Result<()>;
@@ -82,8 +91,9 @@ pub(crate) trait Backend: Send {
 pub(crate) trait Queue: Any {
     unsafe fn is_capturing(&self, stream: usize) -> Result<bool>;
 
-    /// Queues a scan. There is no ticket if the stream is being captured into a graph.
-    unsafe fn enqueue(&mut self, stream: usize) -> Result<Option<Ticket>>;
+    /// Queues a scan of these tiles. If the stream is being captured into a graph there is no
+    /// ticket, and all tiles are scanned, since a replay cannot move on to others.
+    unsafe fn enqueue(&mut self, tiles: Range<usize>, stream: usize) -> Result<Option<Ticket>>;
 
     /// Queues the pass over the tiles and nothing else, or a bare read, so that it can be timed.
     unsafe fn enqueue_pass(&mut self, stream: usize, bare: bool) -> Result<()>;

@@ -2,6 +2,8 @@
 //! into an exit code. Each subcommand is a module with an `Args` and a `run`.
 
 mod audit;
+pub mod bench;
+mod campaign;
 mod demo;
 mod destination;
 mod doctor;
@@ -11,6 +13,8 @@ pub mod model;
 mod model_args;
 #[cfg_attr(not(feature = "torch"), allow(dead_code, reason = "some of it serves only models"))]
 mod output;
+mod plot;
+pub mod report;
 mod run;
 mod seal;
 mod verify;
@@ -23,6 +27,7 @@ use clap::{Parser, Subcommand};
 use crate::error::{Error, Result};
 use crate::text::printable;
 use output::Output;
+pub use output::progress;
 
 /// Finds and repairs bit flips in a model's weights.
 #[derive(Parser)]
@@ -55,6 +60,12 @@ enum Command {
     Verify(verify::Args),
     /// Write a damaged copy of a checkpoint, and the list of its faults
     Inject(inject::Args),
+    /// Measure how often faults change a model's answers, with and without the guard
+    Campaign(Box<campaign::Args>),
+    /// Summarise campaigns: on the terminal, and as HTML, CSV and SVG
+    Report(report::Args),
+    /// Measure what the guard adds to a forward
+    Bench(bench::Args),
     /// Show what this build and this machine can do, and test the guard on it
     Doctor(doctor::Args),
 }
@@ -68,6 +79,9 @@ impl Command {
             Self::Seal(args) => seal::run(args, out),
             Self::Verify(args) => verify::run(args, out),
             Self::Inject(args) => inject::run(args, out),
+            Self::Campaign(args) => campaign::run(*args, out),
+            Self::Report(args) => report::run(args, out),
+            Self::Bench(args) => bench::run(args, out),
             Self::Doctor(args) => doctor::run(args, out),
         }
     }

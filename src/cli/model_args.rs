@@ -9,7 +9,7 @@ use crate::device::Device;
 #[cfg_attr(not(feature = "torch"), allow(dead_code))]
 pub(super) struct ModelArgs {
     /// resnet18, resnet34, resnet50, resnet101, resnet152, or a TorchScript file
-    #[arg(long, default_value = "resnet50")]
+    #[arg(long, default_value = Self::USUAL_MODEL)]
     pub(super) model: PathBuf,
     /// The ResNet's weights [default: timm's ImageNet weights, from huggingface.co]
     #[arg(long, value_name = "FILE")]
@@ -20,6 +20,10 @@ pub(super) struct ModelArgs {
     /// The type of the weights in memory [default: f32, or a TorchScript file's own]
     #[arg(long)]
     pub(super) dtype: Option<Precision>,
+}
+
+impl ModelArgs {
+    pub(super) const USUAL_MODEL: &str = "resnet50";
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]

@@ -64,7 +64,7 @@ pub(super) fn warn_of_suspects(coverage: &Coverage) {
 }
 
 /// A bar over `total` steps. It shows only on a terminal, and clears itself when dropped.
-pub(super) fn progress(label: &str, total: u64) -> ProgressBar {
+pub fn progress(label: &str, total: u64) -> ProgressBar {
     bar(label, total, "{msg} {wide_bar} {pos}/{len} {eta}")
 }
 

@@ -1,6 +1,6 @@
 //! The fault injector: seeded damage to regions, listed element by element, and undone on request.
 
-mod parse;
+pub(crate) mod parse;
 mod sites;
 
 use std::collections::BTreeMap;
@@ -12,6 +12,7 @@ use serde::Serialize;
 
 pub use self::parse::Fault;
 use self::parse::Kind;
+pub(crate) use self::sites::Neighbours;
 use crate::backend::{Layout, memory};
 use crate::device::Device;
 use crate::dtype::little_endian;
@@ -31,15 +32,44 @@ pub struct Change {
     /// Its bits after.
     pub new_bits: u64,
     #[serde(skip)]
-    place: Place,
+    pub(crate) place: Place,
 }
 
 /// Where a change lies. It says nothing about the fault, so it plays no part in comparisons.
 #[derive(Debug, Clone, Copy, Eq)]
-struct Place {
-    device: Device,
-    address: usize,
-    width: usize,
+pub(crate) struct Place {
+    pub device: Device,
+    pub address: usize,
+    pub width: usize,
+}
+
+impl Place {
+    /// # Safety
+    ///
+    /// The place is valid for reads.
+    pub unsafe fn read(self) -> Result<u64> {
+        let mut bytes = [0; 8];
+        // SAFETY: passed on from the caller.
+        unsafe { memory::read(self.device, self.address, &mut bytes[..self.width])? };
+        Ok(little_endian(&bytes))
+    }
+
+    /// # Safety
+    ///
+    /// The place is valid for writes.
+    pub unsafe fn write(self, bits: u64) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { memory::write(self.device, self.address, &bits.to_le_bytes()[..self.width]) }
+    }
+}
+
+/// The bits that a fault hits in one element, whatever they hold.
+#[derive(Debug, Clone)]
+pub(crate) struct Strike {
+    pub tensor: String,
+    pub index: usize,
+    pub place: Place,
+    pub bits: u64,
 }
 
 impl PartialEq for Place {
@@ -79,11 +109,8 @@ impl Injection {
     ///
     /// As for [`Self::undo`].
     unsafe fn write(&self, bits: impl Fn(&Change) -> u64) -> Result<()> {
-        self.changes.iter().try_for_each(|change| {
-            let Place { device, address, width } = change.place;
-            // SAFETY: the place is an element of one of the caller's regions.
-            unsafe { memory::write(device, address, &bits(change).to_le_bytes()[..width]) }
-        })
+        // SAFETY: each place is an element of one of the caller's regions.
+        self.changes.iter().try_for_each(|change| unsafe { change.place.write(bits(change)) })
     }
 }
 
@@ -95,30 +122,54 @@ impl Injection {
 /// Each region is valid for reads and, unless it is read-only, for writes, and no Rust reference
 /// to its memory is alive.
 pub unsafe fn inject(regions: &[Region], fault: &Fault, seed: u64) -> Result<Injection> {
+    let mut regions = regions.to_vec();
+    memory::mark_read_only(&mut regions);
+    let strikes = draw(&regions, fault, seed, Neighbours::InMemory)?;
+    // SAFETY: passed on from the caller.
+    unsafe { strike(strikes, fault) }
+}
+
+/// Where `fault` strikes. No memory is touched; read-only regions must be marked as such.
+pub(crate) fn draw(
+    regions: &[Region],
+    fault: &Fault,
+    seed: u64,
+    neighbours: Neighbours,
+) -> Result<Vec<Strike>> {
     let layouts = lay_out(regions, fault)?;
     let targets = sites::targets(&layouts, fault);
     if targets.is_empty() {
         return Err(fault.refuse("the tensors have no such bits; check their dtype"));
     }
+    let hits = sites::draw(&targets, fault, neighbours, &mut ChaCha8Rng::seed_from_u64(seed))?;
+    let strike = |sites::Hit { target, offset, bits }| {
+        let (device, width) = (target.layout.device, target.dtype.size());
+        let (region, index) = target.layout.element(target.span, offset);
+        let index = if let Kind::At { index, .. } = fault.kind { index } else { index };
+        let place = Place { device, address: target.address + offset, width };
+        Strike { tensor: region.name.clone(), index, place, bits }
+    };
+    Ok(hits.into_iter().map(strike).collect())
+}
+
+/// Flips the bits, or sets them if that is what `fault` does.
+///
+/// # Safety
+///
+/// Each place is valid for reads and writes, and no Rust reference to it is alive.
+pub(crate) unsafe fn strike(strikes: Vec<Strike>, fault: &Fault) -> Result<Injection> {
     let stuck = fault.stuck.or(matches!(fault.kind, Kind::Wipe(_)).then_some(false));
     let mut changes = Vec::new();
-    for hit in sites::draw(&targets, fault, &mut ChaCha8Rng::seed_from_u64(seed))? {
-        let target = hit.target;
-        let (device, width) = (target.layout.device, target.dtype.size());
-        let place = Place { device, address: target.address + hit.offset, width };
-        let mut bytes = [0; 8];
-        // SAFETY: the place is an element of one of the caller's regions.
-        unsafe { memory::read(device, place.address, &mut bytes[..width])? };
-        let old_bits = little_endian(&bytes);
+    for Strike { tensor, index, place, bits } in strikes {
+        // SAFETY: passed on from the caller.
+        let old_bits = unsafe { place.read()? };
         let new_bits = match stuck {
-            None => old_bits ^ hit.bits,
-            Some(true) => old_bits | hit.bits,
-            Some(false) => old_bits & !hit.bits,
+            None => old_bits ^ bits,
+            Some(true) => old_bits | bits,
+            Some(false) => old_bits & !bits,
         };
         if new_bits != old_bits {
-            let (region, index) = target.layout.element(target.span, hit.offset);
-            let index = if let Kind::At { index, .. } = fault.kind { index } else { index };
-            changes.push(Change { tensor: region.name.clone(), index, old_bits, new_bits, place });
+            changes.push(Change { tensor, index, old_bits, new_bits, place });
         }
     }
     let injection = Injection { changes };
@@ -130,16 +181,10 @@ pub unsafe fn inject(regions: &[Region], fault: &Fault, seed: u64) -> Result<Inj
 /// The memory that `fault` names, device by device.
 fn lay_out(regions: &[Region], fault: &Fault) -> Result<Vec<Layout>> {
     regions.iter().try_for_each(Region::validate)?;
-    let named = |region: &&Region| {
-        fault
-            .tensors
-            .as_ref()
-            .is_none_or(|patterns| patterns.iter().any(|p| p.matches(&region.name)))
-    };
-    let candidates = regions.iter().filter(named);
+    let candidates = regions.iter().filter(|region| fault.may_strike(&region.name));
     let example =
         regions.first().map_or("there are none".into(), |r| format!("one is named {}", r.name));
-    let mut chosen: Vec<Region> = match &fault.kind {
+    let chosen: Vec<Region> = match &fault.kind {
         Kind::At { tensor, index } => {
             let region = candidates.into_iter().find(|region| region.name == *tensor);
             let region = region
@@ -156,7 +201,6 @@ fn lay_out(regions: &[Region], fault: &Fault) -> Result<Vec<Layout>> {
     if chosen.is_empty() {
         return Err(fault.refuse(format!("no tensor matches; {example}")));
     }
-    memory::mark_read_only(&mut chosen);
     let mut devices = BTreeMap::<_, Vec<_>>::new();
     for region in chosen {
         let unfit =

@@ -56,8 +56,13 @@ pub(super) struct Bits {
 }
 
 impl Fault {
+    /// False if `tensors=` leaves out the tensor of this name.
+    pub(crate) fn may_strike(&self, name: &str) -> bool {
+        self.tensors.as_ref().is_none_or(|patterns| patterns.iter().any(|p| p.matches(name)))
+    }
+
     /// The bits of an element of `dtype` that this fault may touch.
-    pub(super) fn mask(&self, dtype: DType) -> u64 {
+    pub(crate) fn mask(&self, dtype: DType) -> u64 {
         let all = u64::MAX >> (64 - 8 * dtype.size());
         let Some(bits) = self.bits else { return all };
         let float = Float::of(dtype);
@@ -75,7 +80,7 @@ impl Fault {
     }
 }
 
-fn refuse(text: &str, reason: impl fmt::Display) -> Error {
+pub(crate) fn refuse(text: &str, reason: impl fmt::Display) -> Error {
     Error::Invalid(printable(&format!("bad fault `{text}`: {reason}")))
 }
 
@@ -148,13 +153,15 @@ fn element(text: &str) -> Option<Kind> {
     Some(Kind::At { tensor: tensor.trim().to_owned(), index: index.trim().parse().ok()? })
 }
 
-fn bytes(text: &str) -> Option<usize> {
+/// A size such as `4096` or `64KiB`.
+pub(crate) fn bytes(text: &str) -> Option<usize> {
     let (number, unit) =
         text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
     let unit = match unit.trim().to_ascii_lowercase().as_str() {
         "" | "b" => 1,
         "k" | "kib" => 1 << 10,
         "m" | "mib" => 1 << 20,
+        "g" | "gib" => 1 << 30,
         _ => return None,
     };
     number.parse::<usize>().ok()?.checked_mul(unit)

@@ -16,6 +16,14 @@ use crate::error::Result;
 /// Each hit is listed, so that it can be undone; more than this would take gigabytes.
 const MAX_HITS: usize = 1 << 24;
 
+/// Which tensor a run goes on into, if none is long enough to hold it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Neighbours {
+    InMemory,
+    /// The next one given, so that the damage is the same in every process.
+    InOrder,
+}
+
 /// A span that the fault can touch.
 pub(super) struct Target<'a> {
     pub layout: &'a Layout,
@@ -53,6 +61,7 @@ pub(super) fn targets<'a>(layouts: &'a [Layout], fault: &Fault) -> Vec<Target<'a
 pub(super) fn draw<'a>(
     targets: &'a [Target],
     fault: &Fault,
+    neighbours: Neighbours,
     rng: &mut ChaCha8Rng,
 ) -> Result<Vec<Hit<'a>>> {
     let sites: usize = targets.iter().map(Target::sites).sum();
@@ -72,9 +81,9 @@ pub(super) fn draw<'a>(
         }
         // The only target is that element.
         Kind::At { .. } => scatter(targets, sites, 1, rng),
-        Kind::Wipe(len) => run(targets, check(len as u64, bytes(), "bytes")?, rng),
+        Kind::Wipe(len) => run(targets, check(len as u64, bytes(), "bytes")?, neighbours, rng),
         Kind::Burst(len) => {
-            let mut hits = run(targets, check(len as u64, bytes(), "bytes")?, rng);
+            let mut hits = run(targets, check(len as u64, bytes(), "bytes")?, neighbours, rng);
             hits.iter_mut().for_each(|hit| hit.bits &= rng.random::<u64>());
             hits
         }
@@ -117,7 +126,12 @@ fn scatter<'a>(
 }
 
 /// All bits of `len` consecutive bytes, which the targets together have.
-fn run<'a>(targets: &'a [Target], len: usize, rng: &mut ChaCha8Rng) -> Vec<Hit<'a>> {
+fn run<'a>(
+    targets: &'a [Target],
+    len: usize,
+    neighbours: Neighbours,
+    rng: &mut ChaCha8Rng,
+) -> Vec<Hit<'a>> {
     let starts = |target: &Target| (target.len + 1).saturating_sub(len);
     let mut hits = Vec::new();
     if let total @ 1.. = targets.iter().map(starts).sum() {
@@ -130,11 +144,13 @@ fn run<'a>(targets: &'a [Target], len: usize, rng: &mut ChaCha8Rng) -> Vec<Hit<'
             start -= starts(target);
         }
     } else {
-        let mut neighbours: Vec<&Target> = targets.iter().collect();
-        neighbours.sort_by_key(|target| (target.layout.device, target.address));
+        let mut row: Vec<&Target> = targets.iter().collect();
+        if neighbours == Neighbours::InMemory {
+            row.sort_by_key(|target| (target.layout.device, target.address));
+        }
         let total: usize = targets.iter().map(|target| target.len).sum();
         let (start, mut first) = (rng.random_range(0..=total - len), 0);
-        for target in neighbours {
+        for target in row {
             let inside = |position: usize| position.saturating_sub(first).min(target.len);
             cover(target, inside(start), inside(start + len), &mut hits);
             first += target.len;

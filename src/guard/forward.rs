@@ -3,9 +3,11 @@
 //! On a GPU the forward is queued behind the scan before the host knows what that found. The device
 //! repairs inside tiles by itself. Any other damage reaches the forward, whose answer is refused.
 
+use std::time::{Duration, Instant};
+
 use smallvec::SmallVec;
 
-use super::scan::{self, Ledger, Outcome};
+use super::scan::{self, Extent, Ledger, Outcome};
 use super::{Guard, State, verdict};
 use crate::backend::{Backend, Exposure, Findings, Lost, Queue, Receipt, Ticket};
 use crate::config::{Config, OnFailure, Statistics};
@@ -27,6 +29,10 @@ pub struct Pending {
     report: Report,
     tickets: PerDevice<Ticket>,
     generation: u64,
+    /// The guard's count of changed weights before the forward.
+    changes: u64,
+    /// The time that it took to queue the scans.
+    spent: Duration,
 }
 
 impl Guard {
@@ -38,28 +44,60 @@ impl Guard {
     /// with no stream named or with live statistics, is scanned and repaired before this returns.
     pub fn begin(&self, streams: &[Stream]) -> Result<Pending> {
         let mut state = self.state();
-        let (outcome, tickets) = state.begin(&self.config, streams)?;
-        let generation = state.generation;
-        drop(state);
-        self.announce(&outcome.report);
-        Ok(Pending { report: verdict(outcome)?, tickets, generation })
+        let start = Instant::now();
+        let (mut outcome, tickets) = state.begin(&self.config, streams)?;
+        let (generation, changes, spent) =
+            (state.generation, state.stats.changes(), start.elapsed());
+        if tickets.is_empty() {
+            state.stats.time_scan(spent);
+        }
+        self.announce(state, &mut outcome.report);
+        Ok(Pending { report: verdict(outcome)?, tickets, generation, changes, spent })
     }
 
     /// Waits for the scan that [`Self::begin`] started, but not for the forward. On an error, throw
     /// the forward's answer away; if it is [retryable](IntegrityError::retryable), run it again.
     ///
     /// With several forwards in flight, each repair is in one report, not always its own forward's.
+    ///
+    /// Under [`Config::recheck`] it does wait for the forward, and then scans again.
     pub fn finish(&self, pending: Pending) -> Result<Report> {
-        let Pending { mut report, tickets, generation } = pending;
-        if tickets.is_empty() {
-            return Ok(report);
+        let Pending { mut report, tickets, generation, changes, spent } = pending;
+        if !tickets.is_empty() {
+            let start = Instant::now();
+            let wait = |(shard, ticket): (usize, Ticket)| Ok((shard, ticket.wait()?));
+            let receipts = tickets.into_iter().map(wait).collect::<Result<PerDevice<_>>>()?;
+            let mut state = self.state();
+            let mut judgement = state.finish(&self.config, generation, &receipts)?;
+            state.stats.time_scan(spent + start.elapsed());
+            self.announce(state, &mut judgement.outcome.report);
+            report.absorb(judgement.verdict()?);
         }
-        let wait = |(shard, ticket): (usize, Ticket)| Ok((shard, ticket.wait()?));
-        let receipts = tickets.into_iter().map(wait).collect::<Result<PerDevice<_>>>()?;
-        let judgement = self.state().finish(&self.config, generation, &receipts)?;
-        self.announce(&judgement.outcome.report);
-        report.absorb(judgement.verdict()?);
+        if self.config.recheck {
+            let mut second = self.recheck(generation, changes)?;
+            if !second.damaged.is_empty() {
+                // Both scans report the damage that stands.
+                (report.damaged, second.approximate) = (Vec::new(), 0);
+            }
+            report.absorb(second);
+        }
         Ok(report)
+    }
+
+    /// Fails unless the weights have been the same since a forward began. A flip since then is
+    /// either found by this scan or was counted by an earlier one, and both move the count.
+    fn recheck(&self, generation: u64, changes: u64) -> Result<Report> {
+        let disturbed = || IntegrityError::new(Cause::Disturbed, Vec::new()).into();
+        let mut state = self.state();
+        if state.seal.is_none() {
+            return Ok(Report::CLEAN);
+        } else if state.updating || state.generation != generation {
+            return Err(disturbed());
+        }
+        let mut outcome = state.scan(&self.config, Extent::Whole, true)?;
+        let moved = state.stats.changes() != changes;
+        self.announce(state, &mut outcome.report);
+        verdict(outcome).and_then(|report| if moved { Err(disturbed()) } else { Ok(report) })
     }
 
     /// Collects what scans found that ran without the host, and fails while known damage remains.
@@ -68,8 +106,9 @@ impl Guard {
     /// After replaying a CUDA graph, call it before using the output: it waits for the device, and
     /// fails with a [retryable](IntegrityError::retryable) error if a replay ran on damage.
     pub fn poll(&self) -> Result<Report> {
-        let judgement = self.state().poll(&self.config)?;
-        self.announce(&judgement.outcome.report);
+        let mut state = self.state();
+        let mut judgement = state.poll(&self.config)?;
+        self.announce(state, &mut judgement.outcome.report);
         judgement.verdict()
     }
 }
@@ -108,6 +147,7 @@ impl Judgement {
     ) -> Result<()> {
         let mut exposure = Exposure::None;
         let find = |backend: &mut dyn Backend, given_up: &Lost, findings: &mut Findings| {
+            let all = 0..backend.tiles();
             let Some(queue) = backend.queue() else {
                 findings.lost.clone_from(given_up);
                 return Ok(());
@@ -116,6 +156,10 @@ impl Judgement {
             // An earlier call may have failed between fetching these tiles and dealing with them.
             if exposure == Exposure::KnownDamage && findings.lost != *given_up {
                 exposure = Exposure::NewDamage;
+            }
+            // The parity rebuilds a tile from all others, so those have to be repaired first.
+            if config.scan_fraction < 1.0 && findings.lost != *given_up {
+                backend.scan(all, true, given_up, findings)?;
             }
             Ok(())
         };
@@ -136,6 +180,19 @@ impl Judgement {
     }
 }
 
+/// For options that need the host on every forward.
+fn refuse_capture(shard: &mut Shard, stream: &Stream) -> Result<()> {
+    // SAFETY: whoever made the `Stream` vouched for it.
+    match shard.backend.queue().map(|queue| unsafe { queue.is_capturing(stream.handle) }) {
+        Some(Ok(true)) => Err(Error::Invalid(
+            "neither statistics `live` nor recheck can be captured in a CUDA graph; use `sealed`, \
+             and poll() after each replay"
+                .into(),
+        )),
+        answer => answer.transpose().map(drop),
+    }
+}
+
 impl State {
     fn begin(
         &mut self,
@@ -147,23 +204,22 @@ impl State {
         let mut scanned = false;
         let begun = self.each_shard(|number, shard, ledger, stats| {
             let stream = streams.iter().find(|stream| stream.device == shard.layout.device);
-            if let Some((stream, queue)) = stream.zip(shard.backend.queue()) {
-                // SAFETY: whoever made the `Stream` vouched for it.
-                unsafe {
-                    if config.statistics == Statistics::Sealed {
-                        tickets
-                            .extend(queue.enqueue(stream.handle)?.map(|ticket| (number, ticket)));
+            if let Some(stream) = stream {
+                if config.recheck || config.statistics == Statistics::Live {
+                    refuse_capture(shard, stream)?;
+                }
+                if config.statistics == Statistics::Sealed {
+                    let tiles = ledger.next_share(shard, config);
+                    if let Some(queue) = shard.backend.queue() {
+                        // SAFETY: whoever made the `Stream` vouched for it.
+                        let ticket = unsafe { queue.enqueue(tiles, stream.handle)? };
+                        tickets.extend(ticket.map(|ticket| (number, ticket)));
                         return Ok(());
-                    } else if queue.is_capturing(stream.handle)? {
-                        return Err(Error::Invalid(
-                            "statistics `live` cannot be captured in a CUDA graph; use `sealed`"
-                                .into(),
-                        ));
                     }
                 }
             }
             scanned = true;
-            outcome.absorb(scan::scan(shard, ledger, config, true, stats)?);
+            outcome.absorb(scan::scan(shard, ledger, config, Extent::Share, true, stats)?);
             Ok(())
         });
         self.stats.scans += u64::from(scanned || !tickets.is_empty());

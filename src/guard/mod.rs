@@ -1,20 +1,27 @@
 //! The guard over regions: its state, scans and updates.
 
 mod forward;
+mod journal;
 mod scan;
+mod scrub;
 
 use std::collections::BTreeSet;
 use std::fmt;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Instant, SystemTime};
 
 pub use self::forward::Pending;
-use self::scan::{Ledger, Outcome};
+use self::journal::Journal;
+pub use self::journal::Line;
+use self::scan::{Extent, Ledger, Outcome};
+pub(crate) use self::scrub::Scrubber;
+pub use self::scrub::{GRACE, Step};
 use crate::backend::{Backend, Findings, Lost};
 use crate::checkpoint::sidecar;
 use crate::config::{Config, OnFailure};
 use crate::error::{Cause, Error, IntegrityError, Result};
 use crate::region::Region;
-use crate::report::{Coverage, Damage, Report, Stats};
+use crate::report::{Coverage, Damage, Event, Report, Stats};
 use crate::seal::{Seal, Shard};
 
 /// Keeps regions of memory as they were sealed.
@@ -41,9 +48,12 @@ use crate::seal::{Seal, Shard};
 /// ```
 pub struct Guard {
     pub(crate) config: Config,
-    state: Mutex<State>,
+    state: Arc<Mutex<State>>,
+    /// `None` if there is no `scrub_rate`, or if an adapter runs the scrubber.
+    scrubber: Mutex<Option<Scrubber>>,
 }
 
+#[derive(Default)]
 struct State {
     /// `None` once detached.
     seal: Option<Seal>,
@@ -56,6 +66,8 @@ struct State {
     /// Tensors that went into the current seal damaged.
     marked: BTreeSet<String>,
     stats: Stats,
+    journal: Journal,
+    scrubbed: scrub::Cursor,
 }
 
 /// An update in progress. Hand it to [`Guard::finish_update`].
@@ -63,6 +75,8 @@ struct State {
 #[must_use = "the guard stays suspended until `Guard::finish_update` or `Guard::reseal`"]
 pub struct Update {
     damaged: Vec<String>,
+    /// Where those tensors are damaged.
+    pub(crate) damage: Vec<Damage>,
 }
 
 impl Update {
@@ -84,34 +98,69 @@ impl Guard {
     ///
     /// Until the guard is dropped, detached, resealed or told of an update, each region stays
     /// valid for reads and, unless it is read-only, for writes. While a call on the guard runs, no
-    /// Rust reference to a region's memory is alive.
+    /// Rust reference to a region's memory is alive; with [`Config::scrub_rate`], that is always.
     pub unsafe fn new(regions: Vec<Region>, config: Config) -> Result<Self> {
-        config.validate()?;
         // SAFETY: passed on from the caller.
-        let loaded = unsafe { sidecar::load::restore(&regions, &config)? };
-        let mut state = State {
-            seal: None,
-            updating: false,
-            generation: 0,
-            ledgers: Vec::new(),
-            marked: BTreeSet::new(),
-            stats: Stats { repaired: loaded.repaired, ..Stats::default() },
-        };
-        // SAFETY: passed on from the caller.
-        unsafe { state.reseal(regions, &config, Vec::new())? };
-        let guard = Self { config, state: Mutex::new(state) };
-        guard.announce(&loaded);
+        let mut guard = unsafe { Self::without_scrubber(regions, config)? };
+        guard.scrubber = Mutex::new(Scrubber::start(&guard, |step| step())?);
         Ok(guard)
     }
 
-    /// Scans all regions now and, with `repair`, repairs them; damage that has to be left is then an
-    /// [`IntegrityError`]. Without `repair` nothing is written, and all damage is in the report.
+    /// For adapters, which must check that no tensor has moved before each step of scrubbing.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::new`].
+    pub(crate) unsafe fn without_scrubber(regions: Vec<Region>, config: Config) -> Result<Self> {
+        config.validate()?;
+        // SAFETY: passed on from the caller.
+        let mut loaded = unsafe { sidecar::load::restore(&regions, &config)? };
+        let mut state = State::default();
+        state.stats.repaired = loaded.repaired;
+        // SAFETY: passed on from the caller.
+        unsafe { state.reseal(regions, &config, Vec::new())? };
+        let guard = Self { config, state: Arc::new(Mutex::new(state)), scrubber: Mutex::default() };
+        guard.announce(guard.state(), &mut loaded);
+        Ok(guard)
+    }
+
+    /// A second handle on this guard.
+    fn twin(&self) -> Self {
+        Self { config: self.config.clone(), state: self.state.clone(), scrubber: Mutex::default() }
+    }
+
+    /// With `repair`, does now what a forward does first; damage that has to be left is then an
+    /// [`IntegrityError`]. Without `repair` nothing is written, and all damage is in the report,
+    /// whatever [`Config::scan_fraction`] is.
     ///
     /// On a GPU it first waits for all work there, on any stream.
     pub fn scan(&self, repair: bool) -> Result<Report> {
-        let outcome = self.state().scan(&self.config, repair)?;
-        self.announce(&outcome.report);
+        if repair {
+            return self.repair(Extent::Share);
+        }
+        let mut state = self.state();
+        let mut report = state.scan(&self.config, Extent::Whole, false)?.report;
+        report.detection_delay = state.detection_delay(&self.config);
+        drop(state);
+        self.tell(&report, &[]);
+        Ok(report)
+    }
+
+    /// Scans and repairs every tile, whatever `scan_fraction` is.
+    pub(crate) fn repair_all(&self) -> Result<Report> {
+        self.repair(Extent::Whole)
+    }
+
+    fn repair(&self, extent: Extent) -> Result<Report> {
+        let mut state = self.state();
+        let mut outcome = state.scan(&self.config, extent, true)?;
+        self.announce(state, &mut outcome.report);
         verdict(outcome)
+    }
+
+    /// The last 256 repairs, oldest first, each with the time at which it was reported.
+    pub fn history(&self) -> Vec<(SystemTime, Event)> {
+        self.state().journal.history.iter().cloned().collect()
     }
 
     /// The totals so far.
@@ -132,28 +181,28 @@ impl Guard {
     /// As for [`Self::new`].
     pub unsafe fn reseal(&self, regions: Vec<Region>) -> Result<()> {
         // SAFETY: passed on from the caller.
-        unsafe { self.finish_update(Update { damaged: Vec::new() }, regions) }
+        unsafe { self.finish_update(Update { damaged: Vec::new(), damage: Vec::new() }, regions) }
     }
 
     /// Repairs what can be repaired, then lets go of the regions so that they can be changed,
     /// moved or freed. Scans fail until [`Self::finish_update`].
     pub fn updating(&self) -> Result<Update> {
         let mut state = self.state();
-        let mut report = Report::CLEAN;
+        let (mut report, mut damage) = (Report::CLEAN, Vec::new());
         if !state.updating {
-            match state.scan(&self.config, true) {
+            match state.scan(&self.config, Extent::Whole, true) {
                 Ok(outcome) => report = outcome.report,
                 Err(Error::Integrity(error)) => report.damaged = error.damaged,
                 Err(error) => return Err(error),
             }
-            state.marked.extend(report.damaged.iter().map(|damage| damage.tensor.clone()));
+            damage.clone_from(&report.damaged);
+            state.marked.extend(damage.iter().map(|damage| damage.tensor.clone()));
             report.absorb(state.suspend(&self.config)?);
             state.updating = true;
         }
         let damaged = state.marked.iter().cloned().collect();
-        drop(state);
-        self.announce(&report);
-        Ok(Update { damaged })
+        self.announce(state, &mut report);
+        Ok(Update { damaged, damage })
     }
 
     /// Seals `regions` after an update. Tensors that were damaged and not
@@ -168,22 +217,22 @@ impl Guard {
             return Err(detached());
         }
         state.updating = true;
-        let report = state.suspend(&self.config)?;
+        let mut report = state.suspend(&self.config)?;
         // SAFETY: passed on from the caller.
         let sealed = unsafe { state.reseal(regions, &self.config, update.damaged) };
-        drop(state);
-        self.announce(&report);
+        self.announce(state, &mut report);
         sealed
     }
 
     /// Lets go of the regions for good, and frees the check data. The totals remain.
     pub fn detach(&self) {
+        let scrubber = self.scrubber.lock().unwrap_or_else(PoisonError::into_inner).take();
+        drop(scrubber);
         let mut state = self.state();
         // A back end that fails here tries again when it is dropped.
-        let report = state.suspend(&self.config).unwrap_or(Report::CLEAN);
+        let mut report = state.suspend(&self.config).unwrap_or(Report::CLEAN);
         (state.seal, state.updating, state.ledgers) = (None, false, Vec::new());
-        drop(state);
-        self.announce(&report);
+        self.announce(state, &mut report);
     }
 
     /// Lends the seal, for tests and benchmarks.
@@ -198,7 +247,19 @@ impl Guard {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn announce(&self, report: &Report) {
+    /// Completes the report of a scan that repaired, lets go of the state, and tells the user.
+    fn announce(&self, mut state: MutexGuard<'_, State>, report: &mut Report) {
+        report.detection_delay = state.detection_delay(&self.config);
+        let lines = state.note(report);
+        drop(state);
+        self.tell(report, &lines);
+    }
+
+    fn tell(&self, report: &Report, lines: &[Line]) {
+        match &self.config.on_line {
+            Some(handler) => lines.iter().for_each(|line| handler(line)),
+            None => lines.iter().for_each(Line::trace),
+        }
         if let Some(handler) = &self.config.on_event {
             report.events.iter().for_each(|event| handler(event));
         }
@@ -253,10 +314,27 @@ impl State {
             }
         }
         self.generation += 1;
+        self.scrubbed = scrub::Cursor::default();
+        self.journal.resealed();
         self.marked = marked.into_iter().collect();
         self.ledgers = seal.shards.iter().map(|_| Ledger::default()).collect();
         (self.seal, self.updating) = (Some(seal), false);
         Ok(())
+    }
+
+    fn detection_delay(&self, config: &Config) -> u64 {
+        let shards = self.seal.iter().filter(|_| !config.recheck).flat_map(|seal| &seal.shards);
+        shards.map(|shard| scan::shares(shard, config) as u64).max().unwrap_or(1)
+    }
+
+    /// Enters a report in the journal, and returns what is to be logged.
+    fn note(&mut self, report: &mut Report) -> Vec<Line> {
+        if report.clean {
+            return Vec::new();
+        }
+        let lines = self.journal.note(report);
+        self.stats.recurring += report.events.iter().filter(|event| event.recurring).count() as u64;
+        lines
     }
 
     /// The outcome for the marked tensors.
@@ -275,14 +353,16 @@ impl State {
         Outcome { report, failure }
     }
 
-    fn scan(&mut self, config: &Config, repair: bool) -> Result<Outcome> {
+    fn scan(&mut self, config: &Config, extent: Extent, repair: bool) -> Result<Outcome> {
         self.active()?;
+        let start = Instant::now();
         self.stats.scans += 1;
         let mut outcome = self.marks(config, repair);
         self.each_shard(|_, shard, ledger, stats| {
-            outcome.absorb(scan::scan(shard, ledger, config, repair, stats)?);
+            outcome.absorb(scan::scan(shard, ledger, config, extent, repair, stats)?);
             Ok(())
         })?;
+        self.stats.time_scan(start.elapsed());
         Ok(outcome)
     }
 

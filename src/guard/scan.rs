@@ -1,5 +1,7 @@
 //! One device's scan from start to end: the tiers in order, giving up, and the report.
 
+use std::ops::Range;
+
 use crate::backend::{Backend, Findings, Lost};
 use crate::config::{Config, OnFailure, Policy, Statistics};
 use crate::error::{Cause, Result};
@@ -7,13 +9,45 @@ use crate::report::{Event, Report, Stats};
 use crate::seal::Shard;
 use crate::stats::Summary;
 
-/// One device's memory of damage that was beyond the tile code.
+/// Which tiles a scan covers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Extent {
+    /// Those whose turn it is under `scan_fraction`.
+    Share,
+    Whole,
+}
+
+/// What one device's scans remember from one to the next.
 #[derive(Default)]
 pub(super) struct Ledger {
     /// The tiles that scans had to leave damaged.
     pub given_up: Lost,
     /// The tiles of weights that tiers 2 and 3 last took on, whatever became of them.
     pub last_lost: Vec<usize>,
+    /// The share that is scanned next.
+    turn: usize,
+    /// The last scan found damage. Faults come in bursts, so the next one covers every tile.
+    alarmed: bool,
+}
+
+/// Into how many shares `scan_fraction` cuts a shard.
+pub(super) fn shares(shard: &Shard, config: &Config) -> usize {
+    // A fraction such as 1/49 must not round up to one share more.
+    let shares = (1.0 / config.scan_fraction - 1e-9).ceil() as usize;
+    shares.min(shard.backend.tiles())
+}
+
+impl Ledger {
+    /// The tiles for a forward's scan.
+    pub fn next_share(&mut self, shard: &Shard, config: &Config) -> Range<usize> {
+        let (tiles, shares) = (shard.backend.tiles(), shares(shard, config));
+        if self.alarmed {
+            return 0..tiles;
+        }
+        let turn = self.turn;
+        self.turn = (turn + 1) % shares;
+        turn * tiles / shares..(turn + 1) * tiles / shares
+    }
 }
 
 /// What was found. Damage that remains is in the report.
@@ -37,15 +71,23 @@ pub(super) fn scan(
     shard: &mut Shard,
     ledger: &mut Ledger,
     config: &Config,
+    extent: Extent,
     repair: bool,
     stats: &mut Stats,
 ) -> Result<Outcome> {
+    let all = 0..shard.backend.tiles();
+    let tiles =
+        if extent == Extent::Share { ledger.next_share(shard, config) } else { all.clone() };
     let live = match config.statistics {
         Statistics::Sealed => None,
         Statistics::Live => Some(refresh_bounds(shard, config.threshold)?),
     };
     let find = |backend: &mut dyn Backend, given_up: &Lost, findings: &mut Findings| {
-        backend.scan(repair, given_up, findings)
+        backend.scan(tiles.clone(), repair, given_up, findings)?;
+        if tiles != all && !findings.is_clean() {
+            backend.scan(all, repair, given_up, findings)?;
+        }
+        Ok(())
     };
     conclude(shard, ledger, config, repair, live.as_deref(), stats, find)
 }
@@ -74,6 +116,9 @@ pub(super) fn conclude(
     if config.policy == Policy::ZScore {
         stats.approximate += findings.approximate;
     }
+    if repair {
+        ledger.alarmed = found.is_err() || !findings.is_clean();
+    }
     found?;
     if findings.is_clean() {
         return Ok(Outcome::CLEAN);
@@ -91,6 +136,7 @@ pub(super) fn conclude(
         check_data: findings.check_data,
         events: events(shard, &findings, live),
         damaged: left.damaged,
+        ..Report::CLEAN
     };
     Ok(Outcome { report, failure: failure.filter(|_| repair) })
 }
@@ -175,6 +221,7 @@ fn events(shard: &Shard, findings: &Findings, live: Option<&[Option<Summary>]>) 
                 new_bits: change.new,
                 z,
                 tier: change.tier,
+                recurring: false,
             }
         })
         .collect()

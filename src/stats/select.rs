@@ -9,6 +9,10 @@ const BUCKETS: usize = 1 << DIGIT_BITS;
 const PIECE_BYTES: usize = 1 << 20;
 /// A large tensor has larger pieces, so that their counts take constant memory.
 const MAX_PIECES: usize = 64;
+/// From this size on, 16-bit values are read once, into a count of each bit pattern.
+const HISTOGRAM_BYTES: usize = 1 << 18;
+/// Each job that makes such counts takes 512 KiB.
+const MAX_HISTOGRAMS: usize = 16;
 
 /// Summarises the values in `runs`, which together are one tensor.
 pub(crate) fn summarise(float: Float, runs: &[&[u8]]) -> Summary {
@@ -25,28 +29,47 @@ pub(crate) fn summarise(float: Float, runs: &[&[u8]]) -> Summary {
 struct Values<'a, const N: usize> {
     pieces: Vec<&'a [u8]>,
     jobs: usize,
+    /// How often each bit pattern occurs. If it is there, it stands in for the pieces.
+    histogram: Option<Vec<u64>>,
 }
 
 impl<'a, const N: usize> Values<'a, N> {
     fn new(runs: &[&'a [u8]]) -> Self {
         let bytes: usize = runs.iter().map(|run| run.len()).sum();
         let pieces = runs.iter().flat_map(|run| run.chunks(PIECE_BYTES)).collect();
-        Self { pieces, jobs: bytes.div_ceil(PIECE_BYTES).min(MAX_PIECES) }
+        let jobs = bytes.div_ceil(PIECE_BYTES).min(MAX_PIECES);
+        let mut values = Self { pieces, jobs, histogram: None };
+        if N == 2 && bytes >= HISTOGRAM_BYTES {
+            values.jobs = jobs.div_ceil(4).min(MAX_HISTOGRAMS);
+            let parts =
+                values.tally(|| vec![0; 1 << 16], |all, bits, count| all[bits as usize] += count);
+            values.histogram = parts.into_iter().reduce(|mut all, part| {
+                all.iter_mut().zip(part).for_each(|(all, part)| *all += part);
+                all
+            });
+        }
+        values
     }
 
-    /// Feeds every value to `add`, with one accumulator for each job.
+    /// Feeds every value and its count to `add`, with one accumulator for each job.
     fn tally<T: Send>(
         &self,
         start: impl Fn() -> T + Sync,
-        add: impl Fn(&mut T, u64) + Sync,
+        add: impl Fn(&mut T, u64, u64) + Sync,
     ) -> Vec<T> {
+        if let Some(histogram) = self.histogram.as_ref().filter(|_| N == 2) {
+            let mut tally = start();
+            let occurring = (0..).zip(histogram).filter(|&(_, &count)| count > 0);
+            occurring.for_each(|(bits, &count)| add(&mut tally, bits, count));
+            return vec![tally];
+        }
         map(self.jobs, |job| {
             let mut tally = start();
             for piece in self.pieces.iter().skip(job).step_by(self.jobs) {
                 for element in piece.as_chunks::<N>().0 {
                     let mut bits = [0; 8];
                     bits[..N].copy_from_slice(element);
-                    add(&mut tally, u64::from_le_bytes(bits));
+                    add(&mut tally, u64::from_le_bytes(bits), 1);
                 }
             }
             tally
@@ -62,11 +85,11 @@ impl<'a, const N: usize> Values<'a, N> {
             let key = &key;
             let counts = self.tally(
                 || Box::new([0u64; BUCKETS]),
-                move |counts, bits| {
+                move |counts, bits, count| {
                     let key = key(bits);
                     // Adding zero is cheaper than a branch that is taken at random.
                     counts[(key >> shift & mask) as usize % BUCKETS] +=
-                        u64::from(key & known == prefix);
+                        count * u64::from(key & known == prefix);
                 },
             );
             for digit in 0..=mask {
@@ -85,17 +108,17 @@ impl<'a, const N: usize> Values<'a, N> {
     fn summarise(&self, float: impl Fn() -> Float + Sync) -> Summary {
         // Until the tallies are joined, `min` and `max` hold ranks.
         let start = || (Summary { min: u64::MAX, ..Summary::default() }, 0);
-        let tallies = self.tally(start, |(summary, below), bits| {
+        let tallies = self.tally(start, |(summary, below), bits, count| {
             let float = float();
             if float.is_finite(bits) {
-                summary.finite += 1;
+                summary.finite += count;
                 summary.min = summary.min.min(float.rank(bits));
                 summary.max = summary.max.max(float.rank(bits));
             } else {
-                summary.nan += u64::from(float.is_nan(bits));
-                summary.positive_inf += u64::from(bits == float.infinity());
-                summary.negative_inf += u64::from(bits == float.infinity() | float.sign());
-                *below += u64::from(bits & float.sign() != 0);
+                summary.nan += count * u64::from(float.is_nan(bits));
+                summary.positive_inf += count * u64::from(bits == float.infinity());
+                summary.negative_inf += count * u64::from(bits == float.infinity() | float.sign());
+                *below += count * u64::from(bits & float.sign() != 0);
             }
         });
         let (mut all, mut below) = start();

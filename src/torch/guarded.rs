@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::time::SystemTime;
 
 use smallvec::SmallVec;
 use tch::nn::{self, ModuleT, VarStore};
@@ -15,11 +16,11 @@ use super::weights::{self, Listing, Watch};
 use super::{libtorch, lock};
 use crate::config::{Config, OnUpdate};
 use crate::device::Device;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, WeightsChanged};
 use crate::fault::{Fault, Injection};
-use crate::guard::Guard;
+use crate::guard::{Guard, Scrubber};
 use crate::region::Region;
-use crate::report::{Coverage, Report, Stats};
+use crate::report::{Coverage, Event, Report, Stats};
 
 /// A tch module whose weights are scanned and repaired before each forward.
 ///
@@ -42,10 +43,11 @@ use crate::report::{Coverage, Report, Stats};
 /// # Ok::<(), bitmend::Error>(())
 /// ```
 pub struct Guarded {
-    /// First, so that it is dropped before the memory that it points at.
+    /// These two come first, so that they are dropped before the memory that they point at.
+    scrubber: Option<Scrubber>,
     guard: Guard,
     /// Forwards and scans share this lock; whatever changes the weights takes it alone.
-    state: RwLock<State>,
+    state: Arc<RwLock<State>>,
     /// Outside `state`, so that an event handler can ask for the coverage during an update.
     skipped: Mutex<BTreeMap<String, String>>,
     on_update: OnUpdate,
@@ -58,6 +60,15 @@ struct State {
     devices: BTreeSet<Device>,
     marks: Marks,
 }
+
+impl State {
+    fn check(&self, on_update: OnUpdate) -> Result<(), WeightsChanged> {
+        lock(&self.watch).check(&self.network.store, on_update == OnUpdate::Repair)
+    }
+}
+
+/// How many times `recheck` runs a forward before it gives up.
+const TRIES: usize = 3;
 
 impl Guarded {
     /// Seals the tensors of `store` as they are now. `module` must have been built on `store`.
@@ -84,11 +95,22 @@ impl Guarded {
         let on_update = config.on_update;
         // SAFETY: the store holds these tensors, and `follow` then holds their storages. Each scan
         // is preceded by a check that none has moved, and tch lends no reference to their memory.
-        let guard = unsafe { Guard::new(listing.regions.clone(), config)? };
+        let guard = unsafe { Guard::without_scrubber(listing.regions.clone(), config)? };
         let (watch, devices, marks) = Default::default();
-        let state = RwLock::new(State { network, watch, devices, marks });
-        let guarded = Self { guard, state, skipped: Mutex::default(), on_update };
+        let state = Arc::new(RwLock::new(State { network, watch, devices, marks }));
+        let mut guarded =
+            Self { scrubber: None, guard, state, skipped: Mutex::default(), on_update };
         guarded.follow(&mut guarded.exclusive(), listing)?;
+        let state = Arc::downgrade(&guarded.state);
+        guarded.scrubber = Scrubber::start(&guarded.guard, move |step| {
+            // An update, declared or not, is left to the next forward.
+            if let Some(state) = state.upgrade()
+                && let Ok(state) = state.try_read()
+                && state.check(on_update).is_ok()
+            {
+                step();
+            }
+        })?;
         Ok(guarded)
     }
 
@@ -113,12 +135,18 @@ impl Guarded {
         self.around(&state, || catch(|| module.forward_is(inputs)))
     }
 
-    fn around<T>(&self, state: &State, forward: impl FnOnce() -> Result<T>) -> Result<T> {
+    fn around<T>(&self, state: &State, forward: impl Fn() -> Result<T>) -> Result<T> {
         let streams = state.devices.iter().copied().filter_map(libtorch::stream);
-        let pending = self.guard.begin(&streams.collect::<SmallVec<[_; 8]>>())?;
-        let output = forward();
-        self.guard.finish(pending)?;
-        output
+        let streams: SmallVec<[_; 8]> = streams.collect();
+        let mut tries = if self.guard.config.recheck { TRIES } else { 1 };
+        loop {
+            let pending = self.guard.begin(&streams)?;
+            let output = forward();
+            match self.guard.finish(pending) {
+                Err(Error::Integrity(error)) if error.retryable && tries > 1 => tries -= 1,
+                verdict => return verdict.and(output),
+            }
+        }
     }
 
     /// Adds one more module over the same weights and the same guard, so that one more forward can
@@ -148,6 +176,11 @@ impl Guarded {
         self.guard.stats()
     }
 
+    /// The latest repairs; see [`Guard::history`].
+    pub fn history(&self) -> Vec<(SystemTime, Event)> {
+        self.guard.history()
+    }
+
     /// What is guarded and what is not.
     pub fn coverage(&self) -> Coverage {
         let mut coverage = self.guard.coverage();
@@ -170,15 +203,9 @@ impl Guarded {
         change: impl FnOnce(&mut VarStore) -> Result<T, TchError>,
     ) -> Result<T> {
         let state = &mut *self.checked_exclusive()?;
-        // `Guard::updating` names the damaged tensors, but only a scan says where the damage is.
-        let damage = match self.guard.scan(true) {
-            Ok(report) => report.damaged,
-            Err(Error::Integrity(error)) => error.damaged,
-            Err(_) => Vec::new(),
-        };
         let mut update = self.guard.updating()?;
         let store = &mut state.network.store;
-        let remains = Remains::of(store, update.damaged(), &damage, &state.marks)?;
+        let remains = Remains::of(store, update.damaged(), &update.damage, &state.marks)?;
 
         let changed = {
             let _no_grad = tch::no_grad_guard();
@@ -208,8 +235,16 @@ impl Guarded {
     }
 
     pub(crate) fn into_network(self) -> Network {
+        drop(self.scrubber);
         self.guard.detach();
-        self.state.into_inner().unwrap_or_else(PoisonError::into_inner).network
+        let state = Arc::into_inner(self.state).expect("only the scrubber shared it");
+        state.into_inner().unwrap_or_else(PoisonError::into_inner).network
+    }
+
+    /// A forward with no scan, to compare a guarded one with.
+    #[cfg(feature = "cli")]
+    pub(crate) fn unguarded_forward(&self, input: &Tensor) -> Result<Tensor> {
+        self.state.read().unwrap_or_else(PoisonError::into_inner).network.forward(input)
     }
 
     /// The guard over the regions, for tests and benchmarks.
@@ -244,7 +279,7 @@ impl Guarded {
 
     /// False if there was an undeclared update that `on_update` wants resealed.
     fn is_current(&self, state: &State) -> Result<bool> {
-        match lock(&state.watch).check(&state.network.store, self.on_update == OnUpdate::Repair) {
+        match state.check(self.on_update) {
             Ok(()) => Ok(true),
             Err(_) if self.on_update == OnUpdate::Reseal => Ok(false),
             Err(change) => Err(change.into()),

@@ -10,7 +10,7 @@ mod weights;
 
 pub use guarded::Guarded;
 #[cfg(feature = "cli")]
-pub(crate) use {failure::catch, network::Network};
+pub(crate) use {failure::catch, network::Network, weights::regions};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -66,7 +66,7 @@ impl Network {
         Ok(Self { store, modules: Modules::Script(module) })
     }
 
-    pub(super) fn as_script(&self) -> Option<&CModule> {
+    pub(crate) fn as_script(&self) -> Option<&CModule> {
         match &self.modules {
             Modules::Native { .. } => None,
             Modules::Script(module) => Some(module),
@@ -95,7 +95,7 @@ impl Network {
     }
 
     pub(crate) fn inject(&mut self, fault: &Fault, seed: u64) -> Result<Injection> {
-        let regions = weights::list(&self.store).regions;
+        let regions = weights::regions(&self.store);
         // SAFETY: the store holds these tensors, and no forward runs while `self` is borrowed.
         unsafe { inject(&regions, fault, seed) }
     }

@@ -32,6 +32,10 @@ pub(super) fn list(store: &VarStore) -> Listing {
     listing
 }
 
+pub(crate) fn regions(store: &VarStore) -> Vec<Region> {
+    list(store).regions
+}
+
 fn region(name: &str, tensor: &Tensor) -> Result<Region, &'static str> {
     if !tensor.defined() {
         return Err("it is undefined");

@@ -4,13 +4,16 @@
 //! set. The digest needs a widening multiply that compilers miss, so it goes through [`Sums`]; the
 //! other loops are shaped so that the compiler turns each line into whole vectors.
 
-use crate::code::Keys;
+use crate::code::{Keys, TILE_BYTES};
 use crate::dtype::little_endian;
 use crate::stats::{Bounds, Float};
 
 const LINE: usize = 64;
-/// Hardware prefetchers stop at each page boundary; asking this far ahead carries reads across.
-const PREFETCH_BYTES: usize = 4096;
+/// A hardware prefetcher runs only so far ahead in each page, so a core gets more from memory by
+/// reading several pages side by side.
+const STREAMS: usize = 4;
+/// It also stops at each page boundary; asking for the next tile carries reads across.
+const PREFETCH_BYTES: usize = TILE_BYTES;
 
 #[inline(always)]
 fn prefetch(line: &[u8; LINE]) {
@@ -26,6 +29,27 @@ fn prefetch(line: &[u8; LINE]) {
         std::arch::asm!("prfm pldl2keep, [{}]", in(reg) ahead, options(nostack, readonly, preserves_flags));
     }
     let _ = ahead;
+}
+
+/// Calls `visit` with the number and the bytes of each line, in the order that reads fastest.
+#[inline(always)]
+fn each_line(lines: &[[u8; LINE]], mut visit: impl FnMut(usize, &[u8; LINE])) {
+    // A whole tile has a known length, which spares the loop its bounds checks.
+    if let Ok(lines) = <&[_; TILE_BYTES / LINE]>::try_from(lines) {
+        let stride = lines.len() / STREAMS;
+        for first in 0..stride {
+            for stream in 0..STREAMS {
+                let number = stream * stride + first;
+                prefetch(&lines[number]);
+                visit(number, &lines[number]);
+            }
+        }
+    } else {
+        for (number, line) in lines.iter().enumerate() {
+            prefetch(line);
+            visit(number, line);
+        }
+    }
 }
 
 /// Running 64-bit sums of products of 32-bit words.
@@ -50,10 +74,12 @@ pub(super) unsafe fn weigh<S: Sums>(keys: &Keys, tile: &[u8]) -> u64 {
     // SAFETY: the caller has checked for the instruction set.
     let total = unsafe {
         let mut sums = S::zero();
-        for (line, keys) in lines.iter().zip(keys.words.as_chunks().0) {
-            prefetch(line);
-            sums = sums.add(line, keys);
-        }
+        let keys = keys.words.as_chunks().0;
+        each_line(
+            lines,
+            #[inline(always)]
+            |number, line| sums = sums.add(line, &keys[number]),
+        );
         sums.total()
     };
     total.wrapping_add(keys.weigh(lines.len() * LINE / 4, rest))
@@ -67,15 +93,18 @@ pub(super) fn contains(bounds: &Bounds, tile: &[u8]) -> bool {
     macro_rules! lines_inside {
         ($unsigned:ty, $signed:ty) => {{
             let mut furthest = [0; LINE / size_of::<$unsigned>()];
-            for line in lines {
-                prefetch(line);
-                for (furthest, element) in furthest.iter_mut().zip(line.as_chunks().0) {
-                    let bits = <$signed>::from_le_bytes(*element);
-                    let rank =
-                        (bits ^ (bits >> (<$signed>::BITS - 1) | <$signed>::MIN)) as $unsigned;
-                    *furthest = rank.wrapping_sub(bounds.low as $unsigned).max(*furthest);
-                }
-            }
+            each_line(
+                lines,
+                #[inline(always)]
+                |_, line| {
+                    for (furthest, element) in furthest.iter_mut().zip(line.as_chunks().0) {
+                        let bits = <$signed>::from_le_bytes(*element);
+                        let rank =
+                            (bits ^ (bits >> (<$signed>::BITS - 1) | <$signed>::MIN)) as $unsigned;
+                        *furthest = rank.wrapping_sub(bounds.low as $unsigned).max(*furthest);
+                    }
+                },
+            );
             u64::from(furthest.into_iter().fold(0, <$unsigned>::max)) <= bounds.high - bounds.low
         }};
     }
@@ -92,12 +121,15 @@ pub(super) fn contains(bounds: &Bounds, tile: &[u8]) -> bool {
 pub(super) fn read(tile: &[u8]) -> u64 {
     let (lines, rest) = tile.as_chunks::<LINE>();
     let mut sums = [0; LINE / 8];
-    for line in lines {
-        prefetch(line);
-        for (sum, word) in sums.iter_mut().zip(line.as_chunks().0) {
-            *sum ^= u64::from_le_bytes(*word);
-        }
-    }
+    each_line(
+        lines,
+        #[inline(always)]
+        |_, line| {
+            for (sum, word) in sums.iter_mut().zip(line.as_chunks().0) {
+                *sum ^= u64::from_le_bytes(*word);
+            }
+        },
+    );
     sums.into_iter().chain(rest.chunks(8).map(little_endian)).fold(0, |sum, word| sum ^ word)
 }
 

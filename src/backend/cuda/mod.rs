@@ -242,15 +242,14 @@ impl Cuda {
     }
 
     /// A scan that writes nothing, and leaves no trace in what other scans will report.
-    fn look(&mut self, gpu: &Gpu, findings: &mut Findings) -> Result<()> {
+    fn look(&mut self, gpu: &Gpu, job: Job, findings: &mut Findings) -> Result<()> {
         self.fetch(gpu)?;
         let mut earlier = Findings { lost: self.fetched.lost.clone(), ..Findings::default() };
         std::mem::swap(&mut earlier, &mut self.fetched);
         // SAFETY: the stream is the context's own.
-        let looked =
-            unsafe { self.launch_scan(gpu, Job { repair: 0, ..self.job }, gpu.context.stream) }
-                .and_then(|()| self.fetch(gpu))
-                .and_then(|()| self.hand_over(findings));
+        let looked = unsafe { self.launch_scan(gpu, Job { repair: 0, ..job }, gpu.context.stream) }
+            .and_then(|()| self.fetch(gpu))
+            .and_then(|()| self.hand_over(findings));
         let marks_kept = looked.is_ok() && self.fetched.lost == earlier.lost;
         self.fetched = earlier;
         if !marks_kept {
@@ -307,14 +306,24 @@ impl Backend for Cuda {
         self.vouch(&gpu)
     }
 
+    fn tiles(&self) -> usize {
+        self.format.tiles
+    }
+
     /// The device keeps its own note of the tiles given up.
-    fn scan(&mut self, repair: bool, _: &Lost, findings: &mut Findings) -> Result<()> {
-        let gpu = self.idle()?;
+    fn scan(
+        &mut self,
+        tiles: Range<usize>,
+        repair: bool,
+        _: &Lost,
+        findings: &mut Findings,
+    ) -> Result<()> {
+        let (gpu, job) = (self.idle()?, self.job.on_tiles(tiles));
         if !repair {
-            return self.look(&gpu, findings);
+            return self.look(&gpu, job, findings);
         }
         // SAFETY: the stream is the context's own.
-        unsafe { self.launch_scan(&gpu, self.job, self.context.stream)? };
+        unsafe { self.launch_scan(&gpu, job, self.context.stream)? };
         self.fetch(&gpu)?;
         self.hand_over(findings)
     }

@@ -44,7 +44,7 @@ impl Queue for Cuda {
         unsafe { self.context.enter()?.is_capturing(stream) }
     }
 
-    unsafe fn enqueue(&mut self, stream: usize) -> Result<Option<Ticket>> {
+    unsafe fn enqueue(&mut self, tiles: Range<usize>, stream: usize) -> Result<Option<Ticket>> {
         let gpu = self.context.enter()?;
         // SAFETY: the caller vouches for the stream. The rest is this back end's, and `stop` waits
         // for the event, or for the whole device while `untracked` is set.
@@ -64,7 +64,7 @@ impl Queue for Cuda {
             }
             self.issued += 1;
             self.untracked = true;
-            self.launch_scan(&gpu, self.job, stream)?;
+            self.launch_scan(&gpu, self.job.on_tiles(tiles), stream)?;
             let status = self.job.address(self.job.status);
             gpu.read_later(status, ticket.slot.status, size_of::<Status>(), stream)?;
             gpu.record(ticket.slot.event, stream)?;

@@ -23,7 +23,7 @@ use crate::stats::{self, Bounds, Float, Summary};
 
 /// Threads take this many tiles at a time: enough to hide finding the first, few enough to finish
 /// together.
-const TILES_PER_JOB: usize = 16;
+const TILES_PER_JOB: usize = 32;
 
 /// The arithmetic of the host back end, and the threads that it runs on.
 pub(super) trait Kernels: Send + Sync + 'static {
@@ -74,11 +74,11 @@ impl<K: Kernels> Host<K> {
     }
 
     /// Visits tiles on all threads, without allocating.
-    fn visit(&self, tiles: usize, visit: impl Fn(&Tile) + Sync) -> Result<()> {
+    fn visit(&self, tiles: Range<usize>, visit: impl Fn(&Tile) + Sync) -> Result<()> {
         let whole = AtomicBool::new(true);
-        self.kernels.share(tiles.div_ceil(TILES_PER_JOB), &|job| {
-            let first = job * TILES_PER_JOB;
-            if self.store.walk(first..tiles.min(first + TILES_PER_JOB), &visit).is_none() {
+        self.kernels.share(tiles.len().div_ceil(TILES_PER_JOB), &|job| {
+            let first = tiles.start + job * TILES_PER_JOB;
+            if self.store.walk(first..tiles.end.min(first + TILES_PER_JOB), &visit).is_none() {
                 whole.store(false, Relaxed);
             }
         });
@@ -86,8 +86,8 @@ impl<K: Kernels> Host<K> {
     }
 
     /// The pass itself: marks the tiles that are not `clean`.
-    fn mark(&self, clean: impl Fn(&Tile) -> bool + Sync) -> Result<()> {
-        self.visit(self.store.format.tiles, |tile| {
+    fn mark(&self, tiles: Range<usize>, clean: impl Fn(&Tile) -> bool + Sync) -> Result<()> {
+        self.visit(tiles, |tile| {
             if !clean(tile) {
                 self.dirty.set_aliased(tile.number, true);
             }
@@ -136,13 +136,23 @@ impl<K: Kernels> Backend for Host<K> {
         self.vouch(jobs.into_iter().collect())
     }
 
-    fn scan(&mut self, repair: bool, given_up: &Lost, findings: &mut Findings) -> Result<()> {
-        findings.check_data += self.vouch(self.store.vet(repair))?;
+    fn tiles(&self) -> usize {
+        self.store.format.tiles
+    }
+
+    fn scan(
+        &mut self,
+        tiles: Range<usize>,
+        repair: bool,
+        given_up: &Lost,
+        findings: &mut Findings,
+    ) -> Result<()> {
+        findings.check_data += self.vouch(self.store.vet(&tiles, repair))?;
         self.dirty.fill(false);
         match self.policy {
             Policy::Exact => {
                 let keys = self.keys()?;
-                self.mark(|tile| {
+                self.mark(tiles, |tile| {
                     let (code, digest) =
                         (self.store.code(tile.number), self.digest(&keys, tile, tile.bytes()));
                     digest == code.digest && keys.spare(digest, &code.check) == code.spare
@@ -152,7 +162,7 @@ impl<K: Kernels> Backend for Host<K> {
                 }
             }
             Policy::ZScore => {
-                self.mark(|tile| {
+                self.mark(tiles, |tile| {
                     tile.descriptor.bounds().is_none_or(|b| self.kernels.admits(&b, tile.bytes()))
                 })?;
                 for tile in self.dirty.iter_ones() {
@@ -183,7 +193,7 @@ impl<K: Kernels> Backend for Host<K> {
 
     fn bare_read(&mut self) -> Result<u64> {
         let sum = AtomicU64::new(0);
-        self.visit(self.layout.tiles, |tile| {
+        self.visit(0..self.layout.tiles, |tile| {
             sum.fetch_xor(self.kernels.read(tile.bytes()), Relaxed);
         })?;
         Ok(sum.into_inner())

@@ -67,10 +67,12 @@ impl Store {
         }
     }
 
-    /// Counts the records whose copies differ, and mends them if asked to.
-    pub fn vet(&self, repair: bool) -> Option<u64> {
+    /// Counts the records whose copies differ, and mends them if asked to. A scan of some of the
+    /// tiles takes the same share of the records.
+    pub fn vet(&self, tiles: &Range<usize>, repair: bool) -> Option<u64> {
+        let share = |tile: usize| tile * (1 + self.format.spans) / self.format.tiles;
         let mut damaged = 0;
-        for number in 0..=self.format.spans {
+        for number in share(tiles.start)..share(tiles.end) {
             let copies = self.copies(number);
             // Copies that agree on nonsense fail their vote when the scan reaches them.
             if copies[0] != copies[1] || copies[0] != copies[2] {

@@ -243,7 +243,8 @@ impl<'a> Pair<'a> {
                 findings.repairs.get(&(at / TILE_BYTES)).map_or(Tier::Code, |repair| repair.tier);
             let z = statistics.map(|(float, summary)| summary.z(float, old_bits));
             let tensor = region.name.clone();
-            events.insert(index, Event { tensor, index, old_bits, new_bits, z, tier: Some(tier) });
+            let (tier, recurring) = (Some(tier), false);
+            events.insert(index, Event { tensor, index, old_bits, new_bits, z, tier, recurring });
         }
         Ok(events.into_values().collect())
     }

@@ -13,10 +13,10 @@ use super::preprocess::Preprocess;
 use crate::error::{Error, Result};
 
 #[derive(Default)]
-pub(super) struct Card {
-    pub(super) preprocess: Preprocess,
+pub(in crate::cli) struct Card {
+    pub preprocess: Preprocess,
     /// Empty if the files name no classes.
-    pub(super) labels: BTreeMap<usize, String>,
+    pub labels: BTreeMap<usize, String>,
 }
 
 #[derive(Default, Deserialize)]

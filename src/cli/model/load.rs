@@ -5,32 +5,93 @@ use std::fs;
 use std::path::Path;
 
 use tch::nn::VarStore;
-use tch::vision::resnet;
 use tch::{CModule, Kind, Tensor};
 
+use super::card::Card;
+use super::pretrained;
+use super::resnet::{ARCHITECTURES, Architecture, Resnet};
 use crate::checkpoint::{Checkpoint, names};
+use crate::cli::model_args::{ModelArgs, Precision};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::torch::{Network, catch};
+use crate::text::printable;
+use crate::torch::{Network, catch, libtorch};
 
-/// Builds an architecture, for a number of classes, in an empty store.
-pub(super) type Architecture = fn(VarStore, i64) -> Network;
+/// A model, and what is needed to feed it.
+pub(in crate::cli) struct Loaded {
+    pub body: Body,
+    pub card: Card,
+    pub device: tch::Device,
+    /// The type in which it takes images.
+    pub kind: Kind,
+}
 
-pub(super) const RESNETS: [(&str, Architecture); 5] = [
-    ("resnet18", |store, classes| Network::new(resnet::resnet18(&store.root(), classes), store)),
-    ("resnet34", |store, classes| Network::new(resnet::resnet34(&store.root(), classes), store)),
-    ("resnet50", |store, classes| Network::new(resnet::resnet50(&store.root(), classes), store)),
-    ("resnet101", |store, classes| Network::new(resnet::resnet101(&store.root(), classes), store)),
-    ("resnet152", |store, classes| Network::new(resnet::resnet152(&store.root(), classes), store)),
-];
+pub(in crate::cli) enum Body {
+    Resnet(Resnet, VarStore),
+    Script(Network),
+}
 
-/// The architecture `name` with the weights in `file`, which must fit it exactly.
-pub(super) fn resnet(
-    (name, architecture): (&str, Architecture),
+impl Body {
+    pub fn store(&self) -> &VarStore {
+        match self {
+            Self::Resnet(_, store) | Self::Script(Network { store, .. }) => store,
+        }
+    }
+}
+
+/// Whether `--model` names a ResNet rather than a file.
+pub(in crate::cli) fn is_built_in(model: &Path) -> bool {
+    architecture(model).is_some()
+}
+
+fn architecture(model: &Path) -> Option<Architecture> {
+    ARCHITECTURES.into_iter().find(|architecture| model == Path::new(architecture.name))
+}
+
+impl Loaded {
+    pub fn new(args: &ModelArgs) -> Result<Self> {
+        let device = libtorch::open(args.device)?;
+        let kind = args.dtype.map(|dtype| match dtype {
+            Precision::F32 => Kind::Float,
+            Precision::F16 => Kind::Half,
+            Precision::Bf16 => Kind::BFloat16,
+            Precision::F64 => Kind::Double,
+        });
+        let model = args.model.as_path();
+        let (body, card) = match (architecture(model), &args.weights) {
+            (Some(architecture), weights) => {
+                let file = weights.clone().map_or_else(|| pretrained(architecture.name), Ok)?;
+                let body = resnet(architecture, &file, device, kind.unwrap_or(Kind::Float))?;
+                (body, Card::beside(&file)?)
+            }
+            (None, _) if !model.exists() => {
+                return Err(Error::Invalid(format!(
+                    "unknown model `{}`; use {} or the path of a TorchScript file",
+                    printable(&model.to_string_lossy()),
+                    ARCHITECTURES.map(|architecture| architecture.name).join(", ")
+                )));
+            }
+            (None, Some(_)) => {
+                let reason = "a TorchScript file holds its own weights; leave out --weights";
+                return Err(Error::file(model, reason));
+            }
+            (None, None) => (Body::Script(script(model, device, kind)?), Card::beside(model)?),
+        };
+        // A TorchScript module takes images in the type of its largest float tensor.
+        let floats = body.store().variables().into_values().filter(Tensor::is_floating_point);
+        let own_kind = floats.max_by_key(Tensor::numel).map(|tensor| tensor.kind());
+        Ok(Self { body, card, device, kind: kind.or(own_kind).unwrap_or(Kind::Float) })
+    }
+}
+
+/// The architecture with the weights in `file`, which must fit it exactly.
+fn resnet(
+    architecture: Architecture,
     file: &Path,
     device: tch::Device,
     kind: Kind,
-) -> Result<Network> {
+) -> Result<Body> {
+    let name = architecture.name;
     let misfit = |reason: String| Error::file(file, format_args!("not {name} weights: {reason}"));
     let checkpoint = Checkpoint::open(file)?;
     let stored: Vec<&str> = checkpoint.tensors.iter().map(|tensor| &*tensor.name).collect();
@@ -39,13 +100,14 @@ pub(super) fn resnet(
         Some(&[classes, features]) if classes > 0 && features > 0 => classes as i64,
         _ => return Err(misfit("there is no matrix fc.weight".into())),
     };
-    let mut network = catch(|| Ok(architecture(VarStore::new(device), classes)))?;
-    network.store.freeze();
-    catch(|| {
-        network.store.set_kind(kind);
-        Ok(())
+    let mut store = VarStore::new(device);
+    let resnet = catch(|| {
+        let resnet = Resnet::new(&store.root(), architecture, classes);
+        store.freeze();
+        store.set_kind(kind);
+        Ok(resnet)
     })?;
-    let variables: BTreeMap<_, _> = network.store.variables().into_iter().collect();
+    let variables: BTreeMap<_, _> = store.variables().into_iter().collect();
     let pairs = names::pair(&variables.keys().map(String::as_str).collect::<Vec<_>>(), &stored);
     for ((key, mut variable), number) in variables.into_iter().zip(&pairs) {
         let tensor =
@@ -76,12 +138,12 @@ pub(super) fn resnet(
     let unused = blocks.filter(|&number| !pairs.contains(&Some(number)));
     match unused.map(|number| stored[number]).find(|key| !names::is_counter(key)) {
         Some(key) => Err(misfit(format!("{name} has no {key}"))),
-        None => Ok(network),
+        None => Ok(Body::Resnet(resnet, store)),
     }
 }
 
 /// The TorchScript module in `file`, converted to `kind` if there is one.
-pub(super) fn script(file: &Path, device: tch::Device, kind: Option<Kind>) -> Result<Network> {
+fn script(file: &Path, device: tch::Device, kind: Option<Kind>) -> Result<Network> {
     let bytes = fs::read(file).map_err(|error| Error::file(file, error))?;
     let mut module = catch(|| CModule::load_data_on_device(&mut bytes.as_slice(), device))
         .map_err(|error| {

@@ -6,6 +6,7 @@ pub mod hub;
 mod load;
 pub mod photos;
 mod preprocess;
+mod resnet;
 
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
@@ -14,16 +15,17 @@ use std::path::Path;
 use serde::Serialize;
 use tch::{Kind, Tensor};
 
+pub(super) use load::{Body, Loaded, is_built_in};
 pub use preprocess::Preprocess;
 pub(super) use preprocess::check_image;
+pub(super) use resnet::Resnet;
 
-use super::model_args::{ModelArgs, Precision};
+use super::model_args::ModelArgs;
 use super::output;
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::fault::{Fault, Injection};
-use crate::text::printable;
-use crate::torch::{Guarded, Network, libtorch};
+use crate::torch::{Guarded, Network};
 use card::Card;
 
 /// A model, with or without a guard, and what is needed to feed it and read its answers.
@@ -64,39 +66,11 @@ impl Answer {
 impl Classifier {
     /// Loads the model, unguarded.
     pub(super) fn load(args: &ModelArgs) -> Result<Self> {
-        let device = libtorch::open(args.device)?;
-        let kind = args.dtype.map(|dtype| match dtype {
-            Precision::F32 => Kind::Float,
-            Precision::F16 => Kind::Half,
-            Precision::Bf16 => Kind::BFloat16,
-            Precision::F64 => Kind::Double,
+        let Loaded { body, card, device, kind } = Loaded::new(args)?;
+        let subject = Subject::Plain(match body {
+            Body::Resnet(resnet, store) => Network::new(resnet, store),
+            Body::Script(network) => network,
         });
-        let model = args.model.as_path();
-        let resnet = load::RESNETS.into_iter().find(|(name, _)| model == Path::new(name));
-        let (network, card) = match (resnet, &args.weights) {
-            (Some(resnet), weights) => {
-                let file = weights.clone().map_or_else(|| pretrained(resnet.0), Ok)?;
-                let network = load::resnet(resnet, &file, device, kind.unwrap_or(Kind::Float))?;
-                (network, Card::beside(&file)?)
-            }
-            (None, _) if !model.exists() => {
-                return Err(Error::Invalid(format!(
-                    "unknown model `{}`; use {} or the path of a TorchScript file",
-                    printable(&model.to_string_lossy()),
-                    load::RESNETS.map(|(name, _)| name).join(", ")
-                )));
-            }
-            (None, Some(_)) => {
-                let reason = "a TorchScript file holds its own weights; leave out --weights";
-                return Err(Error::file(model, reason));
-            }
-            (None, None) => (load::script(model, device, kind)?, Card::beside(model)?),
-        };
-        // A TorchScript module takes images in the type of its largest float tensor.
-        let floats = network.store.variables().into_values().filter(Tensor::is_floating_point);
-        let own_kind = floats.max_by_key(Tensor::numel).map(|tensor| tensor.kind());
-        let kind = kind.or(own_kind).unwrap_or(Kind::Float);
-        let subject = Subject::Plain(network);
         Ok(Self { subject, card, imagenet_labels: OnceCell::new(), device, kind })
     }
 
@@ -143,14 +117,13 @@ impl Classifier {
                 result => result,
             },
         }?;
-        match logits.size()[..] {
-            [rows, classes] if classes > 0 && rows == batch.size()[0] => {
-                Ok(logits.f_to_device(tch::Device::Cpu)?)
-            }
-            ref shape => Err(Error::Model(format!(
-                "the model's output has shape {shape:?}; a classifier's is [images, classes]"
-            ))),
-        }
+        Ok(check_logits(logits, batch)?.f_to_device(tch::Device::Cpu)?)
+    }
+
+    /// A batch of noise in the shape that the model takes.
+    pub(super) fn noise(&self, images: i64) -> Result<Tensor> {
+        let side = i64::from(self.card.preprocess.size);
+        Ok(Tensor::f_randn([images, 3, side, side], (self.kind, self.device))?)
     }
 
     /// Reads the answer from one image's logits.
@@ -175,6 +148,16 @@ impl Classifier {
             });
         }
         labels.get(&class).cloned().unwrap_or_else(|| format!("class {class}"))
+    }
+}
+
+/// Refuses an output that is not one row of scores for each image of the batch.
+pub(super) fn check_logits(logits: Tensor, batch: &Tensor) -> Result<Tensor> {
+    match logits.size()[..] {
+        [rows, classes] if classes > 0 && rows == batch.size()[0] => Ok(logits),
+        ref shape => Err(Error::Model(format!(
+            "the model's output has shape {shape:?}; a classifier's is [images, classes]"
+        ))),
     }
 }
 

@@ -34,11 +34,21 @@ impl Default for Preprocess {
 impl Preprocess {
     /// The image as a batch of one: f32, on the CPU.
     pub fn load(&self, path: &Path) -> Result<Tensor> {
-        let image = decode(path)?;
-        self.apply(&image).map_err(|error| Error::file(path, Error::from(error)))
+        Ok(self.normalise(&self.pixels(path)?)?)
     }
 
-    fn apply(&self, image: &RgbImage) -> Result<Tensor, TchError> {
+    /// The same before it is normalised: bytes, which take a quarter of the memory.
+    pub(in crate::cli) fn pixels(&self, path: &Path) -> Result<Tensor> {
+        let image = decode(path)?;
+        self.crop(&image).map_err(|error| Error::file(path, Error::from(error)))
+    }
+
+    /// The pixels of a black image.
+    pub(in crate::cli) fn blank(&self) -> Result<Tensor, TchError> {
+        Tensor::f_zeros([1, 3, self.size.into(), self.size.into()], (Kind::Uint8, tch::Device::Cpu))
+    }
+
+    fn crop(&self, image: &RgbImage) -> Result<Tensor, TchError> {
         // Enlarging all of a very thin image would take gigabytes, nearly all cropped away.
         const MAX_ASPECT: i64 = 32;
         let (height, width) = (i64::from(image.height()), i64::from(image.width()));
@@ -55,9 +65,14 @@ impl Preprocess {
         } else {
             pixels.f_internal_upsample_bilinear2d_aa(sides, false, None, None)?
         };
-        let per_channel = |values: &[f32]| Tensor::f_from_slice(values)?.f_view([1, 3, 1, 1]);
-        centre(&resized, [self.size.into(); 2])?
-            .f_contiguous()?
+        centre(&resized, [self.size.into(); 2])?.f_contiguous()
+    }
+
+    pub(in crate::cli) fn normalise(&self, pixels: &Tensor) -> Result<Tensor, TchError> {
+        let per_channel = |values: &[f32]| {
+            Tensor::f_from_slice(values)?.f_view([1, 3, 1, 1])?.f_to_device(pixels.device())
+        };
+        pixels
             .f_to_kind(Kind::Float)?
             .f_div_scalar(255)?
             .f_sub(&per_channel(&self.mean)?)?

@@ -1,0 +1,182 @@
+"""`bitmend.campaign`."""
+
+import json
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from os import PathLike
+from typing import Any, Literal, NamedTuple
+
+from torch import nn
+
+from . import _native, _process
+from ._options import several
+from ._workload import Batch, Compare, Defence, Workload, read_batches
+
+
+@dataclass(frozen=True)
+class Campaign:
+    """The results of a campaign. Printing it shows their table."""
+
+    results: list[dict[str, Any]]
+    """One for each fault and policy: `fault`, `policy`, `trials`, the count of each outcome, and
+    the rates with their intervals."""
+    records: list[dict[str, Any]] = field(repr=False)
+    """One for each trial and policy, as in `trials.jsonl`."""
+    manifest: dict[str, Any] = field(repr=False)
+    _table: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return self._table
+
+
+class Request(NamedTuple):
+    """What the native module is told of a campaign."""
+
+    plan: str
+    margin: float | None
+    shard: tuple[int, int] | None
+    defences: list[str]
+    folder: str | PathLike[str] | None
+
+
+class Job(NamedTuple):
+    """All that is needed to run any trial, here or on a worker."""
+
+    model: nn.Module
+    batches: list[Batch]
+    compare: Compare | None
+    defences: Mapping[str, Defence]
+    request: Request
+
+    def start(self) -> _native.Trials:
+        workload = Workload(self.model, self.batches, self.compare, self.defences)
+        description = json.dumps(workload.describe())
+        return _native.Trials(workload, workload.regions, description, self.request)
+
+
+class Crew(NamedTuple):
+    """Whoever runs the trials: their manifests, and a call that yields each trial's records."""
+
+    manifests: list[str]
+    run: Callable[[Sequence[int]], Iterable[str]]
+
+
+@contextmanager
+def _here(job: Job) -> Iterator[Crew]:
+    trials = job.start()
+    yield Crew([trials.manifest()], lambda numbers: map(trials.run, numbers))
+
+
+def campaign(
+    model: nn.Module,
+    batches: Iterable[Any],
+    faults: str | Iterable[str],
+    policies: str | Iterable[str] = ("off", "zscore", "exact"),
+    *,
+    trials: int | None = None,
+    margin: float | None = None,
+    confidence: float = 0.95,
+    seed: int = 0,
+    compare: Compare | None = None,
+    defences: Mapping[str, Defence] | None = None,
+    threshold: float = 1000.0,
+    on_failure: Literal["error", "approximate"] = "error",
+    check_data: bool = False,
+    output: str | PathLike[str] | None = None,
+    shard: tuple[int, int] | None = None,
+    ray_workers: int | None = None,
+) -> Campaign:
+    """Measures how often faults change a model's answers, under each policy.
+
+    Faults are injected in place, and the weights end as they began, even after Ctrl-C.
+
+    Args:
+        model: A module in evaluation mode that is not protected, on the CPU or on CUDA.
+        batches: Each is a tensor, a dict of keyword arguments, or `(inputs, labels)`, where
+            `inputs` may be a tuple of arguments. They are read once and kept.
+        faults: As for `inject`, or `worst=N`, or sweeps: `ber=1e-9..1e-4`, `bits=0..31`,
+            `tensors=each`.
+        policies: Any of `off`, `zscore`, `exact`, `clamp` and `secded`.
+        trials: For each fault. The default is 100.
+        margin: Instead of `trials`, runs enough to know any rate to within this.
+        confidence: Of the intervals, and of `margin`.
+        seed: A trial's faults depend on nothing but this and the trial's number.
+        compare: For outputs that are not class scores. Given a batch's clean output and its faulty
+            one, it returns True if they agree, or one such verdict for each input.
+        defences: Policies of your own, by name. Each is called with the damaged model, and either
+            repairs its weights in place or raises `IntegrityError`.
+        threshold: As for `protect`.
+        on_failure: As for `protect`.
+        check_data: Lets faults strike the guard's own check data too.
+        output: A folder for the results, which `bitmend report` reads. A campaign that was cut
+            short resumes there.
+        shard: `(i, n)` runs only the ith of n shares of the trials, counted from 0 or from 1.
+        ray_workers: Runs the trials on this many Ray actors, each with a copy of the model.
+    """
+    _check_model(model)
+    if trials is not None and margin is not None:
+        raise ValueError("give trials or margin, not both")
+    defences = dict(defences or {})
+    for name, function in [*defences.items(), *([("compare", compare)] if compare else [])]:
+        if not callable(function):
+            raise TypeError(f"{name!r} must be a function, not {type(function).__name__}")
+    names = _texts("policies", policies)
+    plan = {
+        "faults": _texts("faults", faults),
+        "policies": names + [name for name in _texts("defences", defences) if name not in names],
+        "trials": _count("trials", 100 if trials is None else trials),
+        "seed": _count("seed", seed),
+        "confidence": float(confidence),
+        "threshold": float(threshold),
+        "on_failure": on_failure,
+        "check_data": bool(check_data),
+    }
+    request = Request(json.dumps(plan, allow_nan=False), margin, shard, list(defences), output)
+    _native.check_request(request)
+    job = Job(model, read_batches(batches), compare, defences, request)
+
+    with _crew(job, ray_workers) as crew:
+        store = _native.Results(crew.manifests, request)
+        try:
+            for records in crew.run(store.pending):
+                store.append(records)
+        finally:
+            store.close()
+    results, records, table = store.summary()
+    return Campaign(json.loads(results), json.loads(records), json.loads(crew.manifests[0]), table)
+
+
+def _crew(job: Job, ray_workers: int | None) -> AbstractContextManager[Crew]:
+    if ray_workers is None:
+        return _here(job)
+    if _count("ray_workers", ray_workers) == 0:
+        raise ValueError("ray_workers must be 1 or more")
+    from ._ray import on_ray
+
+    return on_ray(job, ray_workers)
+
+
+def _check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
+    modules = set(model.modules())
+    if any(not modules.isdisjoint(guarded.modules()) for _, guarded in _process.guards()):
+        raise ValueError("the model is protected; call guard.detach(), and the campaign guards it")
+    if any(getattr(module, "training", False) for module in modules):
+        raise ValueError("the model is in training mode; call model.eval() first")
+
+
+def _texts(option: str, value: str | Iterable[str]) -> list[str]:
+    texts = list(several(value))
+    for text in texts:
+        if not isinstance(text, str):
+            raise TypeError(f"{option} takes names or text, not {type(text).__name__}")
+    return texts
+
+
+def _count(option: str, value: int) -> int:
+    if not 0 <= (count := operator.index(value)) < 2**64:
+        raise ValueError(f"{option} must be from 0 to 2**64 - 1, not {count}")
+    return count

@@ -1,0 +1,186 @@
+//! The core's campaign engine, as `bitmend.campaign` drives it. Plans, manifests and records cross
+//! as JSON, which is also how they travel between Ray's workers.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use bitmend::campaign::{Description, Plan, Score, Workload};
+use bitmend::{Error, Region, internals};
+use pyo3::exceptions::{PyException, PyValueError};
+use pyo3::prelude::*;
+
+use crate::convert::{self, Described, from_json, to_json};
+use crate::lock;
+
+/// A `bitmend._campaign.Request`.
+#[derive(FromPyObject)]
+pub struct Request {
+    plan: String,
+    margin: Option<f64>,
+    shard: Option<(u64, u64)>,
+    defences: Vec<String>,
+    folder: Option<PathBuf>,
+}
+
+impl Request {
+    fn plan(&self) -> PyResult<Plan> {
+        let mut plan: Plan = from_json(&self.plan)?;
+        plan.shard = self.shard;
+        let sized = self.margin.map_or(Ok(()), |margin| plan.size_for(margin));
+        sized
+            .and_then(|()| internals::validate_plan(&plan, &self.defences))
+            .map_err(convert::error)?;
+        Ok(plan)
+    }
+}
+
+/// Raises what is wrong with a request, before any work.
+#[pyfunction]
+pub fn check_request(request: Request) -> PyResult<()> {
+    request.plan().map(drop)
+}
+
+/// A `bitmend._workload.Workload`.
+struct Model {
+    object: Py<PyAny>,
+    regions: Vec<Region>,
+    description: Description,
+    /// The last exception, so that it can be raised as it was.
+    raised: Arc<Mutex<Option<PyErr>>>,
+}
+
+impl Model {
+    /// `may_blame_faults` is for calls whose failure can be the outcome of a trial.
+    fn call<T>(
+        &self,
+        may_blame_faults: bool,
+        call: impl for<'py> FnOnce(&Bound<'py, PyAny>) -> PyResult<T>,
+    ) -> bitmend::Result<T> {
+        Python::attach(|py| {
+            call(self.object.bind(py)).map_err(|error| {
+                let text = error.to_string();
+                if may_blame_faults && error.is_instance_of::<PyException>(py) {
+                    return Error::Model(text);
+                }
+                *lock(&self.raised) = Some(error);
+                Error::Invalid(text)
+            })
+        })
+    }
+}
+
+// SAFETY: the Python object holds the storage of each region, and fails any call that moved one.
+unsafe impl Workload for Model {
+    fn weights(&self) -> Vec<Region> {
+        self.regions.clone()
+    }
+
+    fn describe(&self) -> Description {
+        self.description.clone()
+    }
+
+    fn baseline(&mut self) -> bitmend::Result<Score> {
+        let correct = self.call(false, |model| model.call_method0("baseline")?.extract())?;
+        Ok(Score::new(0, correct))
+    }
+
+    fn evaluate(&mut self, _: &[&str]) -> bitmend::Result<Score> {
+        let outputs = self.call(true, |model| Ok(model.call_method0("answer")?.unbind()));
+        self.call(false, |model| model.call_method0("check_in_place").map(drop))?;
+        let outputs = outputs?;
+        let (changed, correct) =
+            self.call(false, |model| model.call_method1("score", (outputs,))?.extract())?;
+        Ok(Score::new(changed, correct))
+    }
+
+    fn defend(&mut self, name: &str) -> bitmend::Result<bool> {
+        self.call(false, |model| model.call_method1("defend", (name,))?.extract())
+    }
+}
+
+#[pyclass(frozen, module = "bitmend._native")]
+pub struct Trials {
+    trials: Mutex<internals::Trials<Model>>,
+    raised: Arc<Mutex<Option<PyErr>>>,
+}
+
+fn reraise(raised: &Mutex<Option<PyErr>>, error: Error) -> PyErr {
+    lock(raised).take().unwrap_or_else(|| convert::error(error))
+}
+
+#[pymethods]
+impl Trials {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        object: Py<PyAny>,
+        regions: Vec<Described>,
+        description: &str,
+        request: Request,
+    ) -> PyResult<Self> {
+        let (plan, raised) = (request.plan()?, Arc::default());
+        let (regions, description) = (convert::regions(regions)?, from_json(description)?);
+        let model = Model { object, regions, description, raised: Arc::clone(&raised) };
+        let trials = py.detach(|| internals::Trials::new(model, &plan, request.folder.as_deref()));
+        Ok(Self { trials: Mutex::new(trials.map_err(|error| reraise(&raised, error))?), raised })
+    }
+
+    fn manifest(&self, py: Python<'_>) -> PyResult<String> {
+        to_json(&py.detach(|| lock(&self.trials).manifest().clone()))
+    }
+
+    fn run(&self, py: Python<'_>, trial: u64) -> PyResult<String> {
+        let records = py.detach(|| lock(&self.trials).run(trial));
+        to_json(&records.map_err(|error| reraise(&self.raised, error))?)
+    }
+}
+
+#[pyclass(module = "bitmend._native")]
+pub struct Results {
+    results: internals::Results,
+    #[pyo3(get)]
+    pending: Vec<u64>,
+    bar: Option<indicatif::ProgressBar>,
+}
+
+#[pymethods]
+impl Results {
+    /// `manifests` has one for each worker, and they must agree.
+    #[new]
+    fn new(manifests: Vec<String>, request: Request) -> PyResult<Self> {
+        let manifests = manifests.iter().map(|text| from_json::<internals::Manifest>(text));
+        let mut manifests = manifests.collect::<PyResult<Vec<_>>>()?;
+        let manifest =
+            manifests.pop().ok_or_else(|| PyValueError::new_err("there is no worker"))?;
+        if let Some(why) = manifests.iter().find_map(|other| other.difference(&manifest)) {
+            return Err(PyValueError::new_err(format!("the workers disagree: {why}")));
+        }
+        let plan = request.plan()?;
+        let results = internals::Results::open(manifest, &plan, request.folder.as_deref());
+        let results = results.map_err(convert::error)?;
+        let pending = results.pending(&plan);
+        Ok(Self {
+            bar: Some(bitmend::cli::progress("trials", pending.len() as u64)),
+            results,
+            pending,
+        })
+    }
+
+    fn append(&mut self, records: &str) -> PyResult<()> {
+        self.bar.iter().for_each(|bar| bar.inc(1));
+        self.results.append(from_json(records)?).map_err(convert::error)
+    }
+
+    /// Frees the folder for another run, whoever still refers to this object.
+    fn close(&mut self) {
+        self.bar = None;
+        self.results.close();
+    }
+
+    /// The tallies and the records as JSON, and the table.
+    fn summary(&self) -> PyResult<(String, String, String)> {
+        let records: Vec<_> = self.results.records().collect();
+        let text = bitmend::cli::report::text(&self.results);
+        Ok((to_json(&self.results.tallies())?, to_json(&records)?, text))
+    }
+}

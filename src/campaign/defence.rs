@@ -1,0 +1,119 @@
+//! A policy of a campaign: what stands between a fault and the forward.
+
+use std::time::Instant;
+
+use super::baselines::{self, Clamp};
+use super::kept::Kept;
+use super::{Plan, Workload};
+use crate::config::Policy;
+use crate::error::{Error, Result};
+use crate::fault::{Change, Place, Strike};
+use crate::guard::Guard;
+use crate::internals;
+use crate::region::Region;
+
+pub(super) enum Defence {
+    Off,
+    Guard(Box<Sealed>),
+    Clamp(Clamp),
+    Secded,
+    /// The workload's, by its name.
+    Own(String),
+}
+
+pub(super) struct Sealed {
+    guard: Guard,
+    pub check_data: Vec<Region>,
+    kept: Kept,
+}
+
+/// What a defence says that it did.
+#[derive(Default)]
+pub(super) struct Claim {
+    pub detected: bool,
+    pub approximate: bool,
+    pub milliseconds: Option<f64>,
+}
+
+impl Sealed {
+    /// # Safety
+    ///
+    /// As for [`Guard::new`].
+    pub unsafe fn new(policy: Policy, weights: &[Region], plan: &Plan) -> Result<Self> {
+        let config = internals::with_seed(plan.config().policy(policy), plan.seed);
+        // Injected faults are no news for the operator's log.
+        let config = internals::with_log(config, |_| {});
+        // SAFETY: passed on from the caller.
+        let guard = unsafe { Guard::new(weights.to_vec(), config)? };
+        let check_data = internals::check_data(&guard);
+        // SAFETY: the check data stays where it is, since the guard is never resealed.
+        let kept = unsafe { Kept::new(&check_data)? };
+        Ok(Self { guard, check_data, kept })
+    }
+}
+
+impl Defence {
+    /// # Safety
+    ///
+    /// As for [`Guard::new`]; `kept` is a copy of `weights`.
+    pub unsafe fn new(name: &str, weights: &[Region], kept: &Kept, plan: &Plan) -> Result<Self> {
+        Ok(match (name, name.parse()) {
+            (_, Ok(policy)) => {
+                // SAFETY: passed on from the caller.
+                Self::Guard(Box::new(unsafe { Sealed::new(policy, weights, plan)? }))
+            }
+            ("off", _) => Self::Off,
+            ("clamp", _) => Self::Clamp(Clamp::new(kept)),
+            ("secded", _) => Self::Secded,
+            _ => Self::Own(name.into()),
+        })
+    }
+
+    /// Moves a strike on check data to the same word of this defence's, if it has that word.
+    pub fn aim(&self, strike: &Strike) -> Option<Strike> {
+        let Self::Guard(sealed) = self else { return None };
+        let region = sealed.check_data.iter().find(|region| region.name == strike.tensor)?;
+        let address = (strike.index < region.count()).then(|| region.address_of(strike.index))?;
+        Some(Strike { place: Place { address, ..strike.place }, ..strike.clone() })
+    }
+
+    /// # Safety
+    ///
+    /// `kept` is a copy of the workload's weights, among which the changes lie.
+    pub unsafe fn apply(
+        &self,
+        workload: &mut dyn Workload,
+        kept: &Kept,
+        changes: &[Change],
+    ) -> Result<Claim> {
+        let (start, mut claim) = (Instant::now(), Claim::default());
+        match self {
+            Self::Off => {}
+            // SAFETY: passed on from the caller.
+            Self::Clamp(clamp) => claim.approximate = unsafe { clamp.apply(changes)? },
+            // SAFETY: passed on from the caller.
+            Self::Secded => claim.detected = !unsafe { baselines::secded(kept, changes)? },
+            Self::Own(name) => claim.detected = !workload.defend(name)?,
+            Self::Guard(sealed) => match sealed.guard.scan(true) {
+                Ok(report) => claim.approximate = report.approximate > 0,
+                Err(Error::Integrity(_)) => claim.detected = true,
+                Err(error) => return Err(error),
+            },
+        }
+        if matches!(self, Self::Own(_) | Self::Guard(_)) {
+            claim.milliseconds = Some(start.elapsed().as_secs_f64() * 1e3);
+        }
+        Ok(claim)
+    }
+
+    /// Makes a guard what it was when sealed. The weights are clean again.
+    pub fn reset(&self, claim: &Claim) -> Result<()> {
+        let Self::Guard(sealed) = self else { return Ok(()) };
+        sealed.kept.restore(&sealed.kept.differences()?)?;
+        if claim.detected || claim.approximate {
+            // It forgets the tiles that it gave up when it sees them whole.
+            sealed.guard.scan(true)?;
+        }
+        Ok(())
+    }
+}

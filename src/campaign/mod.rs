@@ -1,0 +1,157 @@
+//! Fault-injection campaigns: how often does a model answer wrongly under these faults, with and
+//! without a guard?
+//!
+//! The engine knows no tensor library. Implement [`Workload`] for a model and its inputs, describe
+//! the faults and policies in a [`Plan`], and call [`campaign`].
+
+mod baselines;
+mod defence;
+mod kept;
+pub(crate) mod manifest;
+mod plan;
+pub(crate) mod store;
+mod sweep;
+mod tally;
+pub(crate) mod trial;
+mod worst;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::plan::Plan;
+use self::store::Results;
+pub use self::tally::{Rates, Tally};
+use self::trial::Trials;
+use crate::error::{Error, Result};
+pub use crate::interval::Estimate;
+use crate::region::Region;
+
+/// A model and the inputs that it is to answer.
+///
+/// # Safety
+///
+/// For as long as the workload lives, the regions that [`Self::weights`] returns are valid for
+/// reads and, unless they are read-only, for writes. Outside its own methods nothing else uses them.
+pub unsafe trait Workload {
+    /// The memory that faults strike, in the same order in every process.
+    fn weights(&self) -> Vec<Region>;
+
+    /// What the manifest records of the model and the inputs.
+    fn describe(&self) -> Description;
+
+    /// Answers all inputs with the clean weights, and keeps the answers.
+    fn baseline(&mut self) -> Result<Score>;
+
+    /// Answers all inputs again. Only the tensors named in `damaged` differ from the clean ones.
+    ///
+    /// The answers may depend on nothing but the weights: the same weights are not always tried
+    /// twice. [`Error::Model`] counts as a detection, if the clean model then still works.
+    fn evaluate(&mut self, damaged: &[&str]) -> Result<Score>;
+
+    /// Applies one of [`Description::defences`] to the weights, in place. Returns false if it
+    /// found damage that it cannot repair.
+    fn defend(&mut self, name: &str) -> Result<bool> {
+        Err(Error::Invalid(format!("the workload does not implement its defence `{name}`")))
+    }
+}
+
+/// What a [`Workload`] says of itself. Start from `Description::default()`.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Description {
+    /// The model's name.
+    pub model: String,
+    /// How many inputs there are.
+    pub inputs: u64,
+    /// How many of them have a label.
+    pub labelled: u64,
+    /// A hash of the inputs and their labels.
+    pub data_hash: String,
+    /// Whatever else the results depend on. A campaign does not resume if any of it has changed.
+    pub settings: BTreeMap<String, String>,
+    /// What is only recorded, such as paths.
+    pub notes: BTreeMap<String, String>,
+    /// The inputs that had to be left out, each with the reason.
+    pub unreadable: Vec<String>,
+    /// The names of the layers' weights in the order in which an input meets them, for `worst=N`.
+    pub layers: Vec<String>,
+    /// The names of the workload's own defences, which a plan may list among its policies.
+    pub defences: Vec<String>,
+}
+
+/// How one pass over all inputs went.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Score {
+    changed: u64,
+    correct: u64,
+}
+
+impl Score {
+    /// `changed` answers differ from the clean model's, and `correct` ones match their labels.
+    pub fn new(changed: u64, correct: u64) -> Self {
+        Self { changed, correct }
+    }
+}
+
+/// Runs a plan, and returns a tally for each fault and policy. The weights end as they began.
+///
+/// With a `folder`, each trial is appended there as it ends, and a campaign that was cut short
+/// resumes.
+///
+/// ```
+/// use bitmend::campaign::{Description, Plan, Score, Workload};
+/// use bitmend::{DType, Region, Result};
+///
+/// /// Answers one question: which of its weights is the largest?
+/// struct Largest(Vec<std::cell::Cell<f32>>);
+///
+/// // SAFETY: the vector never grows, and only `evaluate` reads it.
+/// unsafe impl Workload for Largest {
+///     fn weights(&self) -> Vec<Region> {
+///         vec![Region::new("w", self.0.as_ptr().cast_mut().cast(), self.0.len(), DType::F32)]
+///     }
+///     fn describe(&self) -> Description {
+///         let mut description = Description::default();
+///         description.inputs = 1;
+///         description
+///     }
+///     fn baseline(&mut self) -> Result<Score> {
+///         self.evaluate(&[])
+///     }
+///     fn evaluate(&mut self, _: &[&str]) -> Result<Score> {
+///         let right = self.0.iter().all(|weight| weight.get() <= self.0[999].get());
+///         Ok(Score::new(u64::from(!right), 0))
+///     }
+/// }
+///
+/// let model = Largest((0..1000).map(|i| (i as f32 / 1000.0).into()).collect());
+/// let mut plan = Plan::new(["flips=3,bits=30"], ["off", "exact"]);
+/// plan.trials = 20;
+/// let [off, exact] = &bitmend::campaign(model, &plan, None)?[..] else { panic!() };
+/// assert_eq!((off.silent, exact.corrected), (20, 20));
+/// # Ok::<(), bitmend::Error>(())
+/// ```
+pub fn campaign(workload: impl Workload, plan: &Plan, folder: Option<&Path>) -> Result<Vec<Tally>> {
+    Ok(run(workload, plan, folder, &mut |_| {})?.tallies())
+}
+
+/// [`campaign`], calling `progress` with the number of trials left.
+pub(crate) fn run(
+    workload: impl Workload,
+    plan: &Plan,
+    folder: Option<&Path>,
+    progress: &mut dyn FnMut(usize),
+) -> Result<Results> {
+    let mut trials = Trials::new(workload, plan, folder)?;
+    let mut results = Results::open(trials.manifest().clone(), plan, folder)?;
+    let pending = results.pending(plan);
+    progress(pending.len());
+    for (&trial, left) in pending.iter().zip((0..pending.len()).rev()) {
+        results.append(trials.run(trial)?)?;
+        progress(left);
+    }
+    Ok(results)
+}

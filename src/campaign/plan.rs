@@ -1,0 +1,117 @@
+//! What a campaign is asked to do.
+
+use serde::{Deserialize, Serialize};
+
+use super::sweep;
+use crate::config::{Config, OnFailure};
+use crate::error::{Error, Result};
+use crate::interval;
+use crate::text::printable;
+
+/// Every trial is kept in memory, and more than this would take gigabytes.
+pub(super) const MAX_TRIALS: u64 = 10_000_000;
+
+/// The faults and policies of a campaign, and its size. Start from [`Plan::new`].
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Plan {
+    /// Each is a [`Fault`](crate::Fault), `worst=N`, or a sweep over several: `ber=1e-9..1e-4` and
+    /// `flips=1..1000` by decades, `bits=0..31` bit by bit, `tensors=each` or
+    /// `tensors=each:PATTERN` tensor by tensor.
+    pub faults: Vec<String>,
+    /// `off`, `zscore`, `exact`, `clamp`, `secded`, or one of the workload's own defences.
+    pub policies: Vec<String>,
+    /// The trials for each fault. The default is 100.
+    pub trials: u64,
+    /// A trial's faults depend on nothing but this and the trial's number. The default is 0.
+    pub seed: u64,
+    /// The confidence of the intervals. The default is 0.95.
+    pub confidence: f64,
+    /// The guard's [threshold](Config::threshold).
+    pub threshold: f64,
+    /// What `exact` does [beyond its limit](Config::on_failure).
+    pub on_failure: OnFailure,
+    /// Whether faults strike the guard's own check data too.
+    pub check_data: bool,
+    /// `(i, n)` runs only the `i`th of `n` shares of the trials, counted from 0 or from 1.
+    #[serde(skip)]
+    pub shard: Option<(u64, u64)>,
+}
+
+impl Plan {
+    /// A plan with the default for everything else.
+    pub fn new(
+        faults: impl IntoIterator<Item: Into<String>>,
+        policies: impl IntoIterator<Item: Into<String>>,
+    ) -> Self {
+        let Config { threshold, on_failure, .. } = Config::default();
+        Self {
+            faults: faults.into_iter().map(Into::into).collect(),
+            policies: policies.into_iter().map(Into::into).collect(),
+            trials: 100,
+            seed: 0,
+            confidence: 0.95,
+            threshold,
+            on_failure,
+            check_data: false,
+            shard: None,
+        }
+    }
+
+    /// Sets `trials` so that any rate is known to within `margin`, at the plan's confidence.
+    pub fn size_for(&mut self, margin: f64) -> Result<()> {
+        check_share("margin", margin, "1%")?;
+        check_share("confidence", self.confidence, "95%")?;
+        self.trials = interval::trials_for(margin, self.confidence);
+        Ok(())
+    }
+
+    pub(super) fn config(&self) -> Config {
+        Config::default().threshold(self.threshold).on_failure(self.on_failure)
+    }
+
+    /// Checks all that can be checked without the model.
+    pub(crate) fn validate(&self, defences: &[String]) -> Result<()> {
+        let invalid = |text: String| Err(Error::Invalid(printable(&text)));
+        if self.faults.is_empty() {
+            return invalid("a campaign needs a fault, such as ber=1e-9..1e-4 or flips=1".into());
+        }
+        self.faults.iter().try_for_each(|fault| sweep::expand(fault, &["any"]).map(drop))?;
+        if self.policies.is_empty() {
+            return invalid("a campaign needs a policy, such as off or exact".into());
+        }
+        for (number, policy) in self.policies.iter().enumerate() {
+            if self.policies[..number].contains(policy) {
+                return invalid(format!("policy `{policy}` is given twice"));
+            }
+            match (BUILT_IN.contains(&policy.as_str()), defences.contains(policy)) {
+                (true, true) => {
+                    return invalid(format!("the defence `{policy}` needs another name"));
+                }
+                (false, false) => {
+                    let known = BUILT_IN.into_iter().chain(defences.iter().map(String::as_str));
+                    let known = known.collect::<Vec<_>>().join(", ");
+                    return invalid(format!("unknown policy `{policy}`; use one of {known}"));
+                }
+                _ => {}
+            }
+        }
+        if !(1..=MAX_TRIALS).contains(&self.trials) {
+            return invalid(format!("trials must be from 1 to {MAX_TRIALS}, not {}", self.trials));
+        }
+        if let Some((index, count)) = self.shard.filter(|&(i, n)| n == 0 || i > n) {
+            return invalid(format!("there is no shard {index} of {count}"));
+        }
+        check_share("confidence", self.confidence, "95%")?;
+        self.config().validate()
+    }
+}
+
+const BUILT_IN: [&str; 5] = ["off", "zscore", "exact", "clamp", "secded"];
+
+fn check_share(name: &str, share: f64, example: &str) -> Result<()> {
+    if share > 0.0 && share < 1.0 {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!("{name} must lie between 0 and 1, such as {example}, not {share}")))
+}

@@ -1,0 +1,90 @@
+//! The statistics of one fault under one policy.
+
+use serde::Serialize;
+
+use super::Estimate;
+use super::manifest::Manifest;
+use super::trial::{Outcome, Record};
+
+/// How the trials of one fault ended under one policy. The five outcomes add up to `trials`.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Tally {
+    /// The fault, with any sweep written out.
+    pub fault: String,
+    /// The policy.
+    pub policy: String,
+    /// The trials run.
+    pub trials: u64,
+    /// Nothing was injected.
+    pub fault_free: u64,
+    /// The weights were bit-identical again.
+    pub corrected: u64,
+    /// There was an error instead of an answer.
+    pub detected: u64,
+    /// The weights differed, but every answer was the clean one.
+    pub masked: u64,
+    /// Some answer differed, with no error.
+    pub silent: u64,
+    /// The trials, of any outcome, in which weights were repaired approximately.
+    pub approximate: u64,
+    /// Each outcome's share of the trials.
+    pub rates: Rates,
+    /// The share of all answers asked for that were silently changed.
+    pub silent_per_image: Estimate,
+    /// The share of labelled inputs answered rightly; no answer is not a right one.
+    pub accuracy: Option<Estimate>,
+    /// The mean time of the scan and repair, in trials with a fault; `None` if it is simulated.
+    pub repair_ms: Option<Estimate>,
+}
+
+/// Each outcome's share of the trials, with Wilson's interval.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "they are the fields of `Tally`")]
+pub struct Rates {
+    pub fault_free: Estimate,
+    pub corrected: Estimate,
+    pub detected: Estimate,
+    pub masked: Estimate,
+    pub silent: Estimate,
+}
+
+impl Tally {
+    /// There is at least one record.
+    pub(super) fn of(records: &[&Record], manifest: &Manifest) -> Self {
+        use Outcome::{Corrected, Detected, FaultFree, Masked, Silent};
+        let (trials, confidence) = (records.len() as f64, manifest.plan.confidence);
+        let (inputs, labelled) = (manifest.workload.inputs, manifest.workload.labelled);
+        let [fault_free, corrected, detected, masked, silent] =
+            [FaultFree, Corrected, Detected, Masked, Silent]
+                .map(|outcome| records.iter().filter(|r| r.outcome == outcome).count() as u64);
+        let rate = |count: u64| Estimate::rate(count as f64 / trials, trials, confidence);
+        let samples = |sample: &dyn Fn(&Record) -> Option<f64>| -> Vec<f64> {
+            records.iter().filter_map(|record| sample(record)).collect()
+        };
+        let changed = samples(&|record| Some(record.changed as f64 / inputs as f64));
+        let correct = samples(&|r| (labelled > 0).then(|| r.correct as f64 / labelled as f64));
+        Self {
+            fault: records[0].fault.clone(),
+            policy: records[0].policy.clone(),
+            trials: records.len() as u64,
+            fault_free,
+            corrected,
+            detected,
+            masked,
+            silent,
+            approximate: records.iter().filter(|record| record.approximate).count() as u64,
+            rates: Rates {
+                fault_free: rate(fault_free),
+                corrected: rate(corrected),
+                detected: rate(detected),
+                masked: rate(masked),
+                silent: rate(silent),
+            },
+            silent_per_image: Estimate::clustered_rate(&changed, inputs, confidence),
+            accuracy: Estimate::mean(&correct, 1.0, confidence),
+            repair_ms: Estimate::mean(&samples(&|r| r.repair_ms), f64::INFINITY, confidence),
+        }
+    }
+}

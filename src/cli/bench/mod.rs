@@ -1,0 +1,138 @@
+//! `bitmend bench`: what each policy adds to a forward of the Rust path.
+
+mod overhead;
+
+use std::path::PathBuf;
+
+pub use self::overhead::{Plot, Samples};
+use super::Outcome;
+use super::model_args::ModelArgs;
+use super::output::Output;
+use crate::error::Result;
+
+#[derive(clap::Args)]
+#[cfg_attr(not(feature = "torch"), allow(dead_code))]
+pub(super) struct Args {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// Images in each forward
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u32).range(1..))]
+    batch: u32,
+    /// Pairs of forwards for each policy; an interval needs 6, and a true p99 needs 100
+    #[arg(long, value_name = "N", default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// Also measure exact with this share of the tiles scanned on each forward
+    #[arg(long, value_name = "SHARE", allow_negative_numbers = true)]
+    scan_fraction: Option<f64>,
+    /// Write a plot
+    #[arg(short = 'o', long, value_name = "FILE.svg")]
+    plot: Option<PathBuf>,
+    /// Replace the plot if it exists
+    #[arg(long, requires = "plot")]
+    force: bool,
+}
+
+#[cfg(not(feature = "torch"))]
+pub(super) fn run(_: Args, _: &Output) -> Result<Outcome> {
+    Err(super::model_args::needs_torch("bench"))
+}
+
+#[cfg(feature = "torch")]
+pub(super) use with_torch::run;
+
+#[cfg(feature = "torch")]
+mod with_torch {
+    use std::time::Instant;
+
+    use tch::Tensor;
+
+    use super::overhead::Variant;
+    use super::{Args, Outcome, Output, Plot, Result, Samples};
+    use crate::cli::model::Classifier;
+    use crate::cli::output;
+    use crate::{Config, Device, Guarded, Policy, internals};
+
+    const WARM_UP_ROUNDS: u32 = 2;
+
+    pub(in crate::cli) fn run(args: Args, out: &Output) -> Result<Outcome> {
+        let mut configs = vec![
+            ("zscore".to_owned(), Config::default().policy(Policy::ZScore)),
+            ("exact".to_owned(), Config::default()),
+        ];
+        configs.extend(args.scan_fraction.map(|share| {
+            (format!("exact, scan_fraction {share}"), Config::default().scan_fraction(share))
+        }));
+        configs.iter().try_for_each(|(_, config)| config.validate())?;
+        let plot = args.plot.as_ref().map(|path| Plot::start(path, args.force)).transpose()?;
+
+        let mut subjects = Vec::new();
+        for (name, config) in configs {
+            let classifier = Classifier::load(&args.model)?.guard_with(Some(config))?;
+            subjects.push((classifier, Variant { name, ..Variant::default() }));
+        }
+        let input = subjects[0].0.noise(args.batch.into())?;
+        let bar = output::progress("measuring", u64::from(WARM_UP_ROUNDS) + u64::from(args.rounds));
+        for round in bar.wrap_iter(0..args.rounds.saturating_add(WARM_UP_ROUNDS)) {
+            for (classifier, variant) in &mut subjects {
+                let model = classifier.guard().expect("each has a guard");
+                let times = measure(model, &input, args.model.device, round % 2 == 0)?;
+                let Variant { unguarded, bare_read, forward, scan, .. } = variant;
+                for (list, time) in [unguarded, bare_read, forward, scan].into_iter().zip(times) {
+                    list.extend((round >= WARM_UP_ROUNDS).then_some(time));
+                }
+            }
+        }
+        drop(bar);
+
+        let mut variants = Vec::new();
+        for (classifier, variant) in subjects {
+            let model = classifier.guard().expect("each has a guard");
+            let (coverage, shares) = (model.coverage(), model.scan(false)?.detection_delay);
+            let (weight_bytes, extra_bytes) =
+                (coverage.protected_bytes as u64, coverage.overhead_bytes as u64);
+            variants.push(Variant {
+                weight_bytes,
+                scanned_bytes: weight_bytes / shares,
+                extra_bytes,
+                ..variant
+            });
+        }
+        let (model, device) =
+            (args.model.model.to_string_lossy().into(), args.model.device.to_string());
+        Samples { model, batch: args.batch, device, variants }.show_on(out, plot)?;
+        Ok(Outcome::Done)
+    }
+
+    /// The milliseconds of an unguarded forward, a bare read, a guarded forward and a scan. The
+    /// read and the scan each find the caches and the threads as a forward leaves them.
+    fn measure(
+        model: &Guarded,
+        input: &Tensor,
+        device: Device,
+        unguarded_first: bool,
+    ) -> Result<[f64; 4]> {
+        let works: [&dyn Fn() -> Result<()>; 4] = [
+            &|| model.unguarded_forward(input).map(drop),
+            &|| {
+                internals::bare_read(model.core());
+                Ok(())
+            },
+            &|| model.forward(input).map(drop),
+            &|| model.scan(true).map(drop),
+        ];
+        let synchronize = || {
+            if let Device::Cuda(ordinal) = device {
+                tch::Cuda::synchronize(ordinal as i64);
+            }
+        };
+        let mut times = [0.0; 4];
+        for work in if unguarded_first { [0, 1, 2, 3] } else { [2, 3, 0, 1] } {
+            synchronize();
+            let start = Instant::now();
+            works[work]()?;
+            synchronize();
+            times[work] = start.elapsed().as_secs_f64() * 1e3;
+        }
+        Ok(times)
+    }
+}

@@ -1,0 +1,88 @@
+//! A campaign in words and as a table, for the terminal and the page alike.
+
+use crate::campaign::store::Results;
+use crate::campaign::{Estimate, Tally};
+use crate::cli::output::Table;
+use crate::text::{counted, percent, printable};
+
+pub(super) const HEADER: [&str; 13] = [
+    "fault",
+    "policy",
+    "trials",
+    "fault-free",
+    "corrected",
+    "detected",
+    "masked",
+    "silent",
+    "approx.",
+    "silent trials",
+    "silent per image",
+    "accuracy",
+    "repair, ms",
+];
+
+/// The model, as a heading.
+pub(super) fn name(results: &Results) -> String {
+    format!("{} ({})", results.manifest.workload.model, results.manifest.dtype)
+}
+
+/// What a reader must know about the run, a sentence at a time.
+pub(super) fn sentences(results: &Results) -> Vec<String> {
+    let manifest = &results.manifest;
+    let (plan, workload) = (&manifest.plan, &manifest.workload);
+    let accuracy = manifest.clean_accuracy().map_or("no labels".into(), |accuracy| {
+        format!("{} labelled; clean accuracy {}", workload.labelled, percent(accuracy))
+    });
+    let mut sentences = vec![format!(
+        "{}, {accuracy}. Seed {}. Intervals are at {} confidence, over trials.",
+        counted(workload.inputs, "input"),
+        plan.seed,
+        percent(plan.confidence)
+    )];
+    if plan.check_data {
+        sentences.push("Faults struck the guard's check data too.".into());
+    }
+    if !workload.unreadable.is_empty() {
+        let count = counted(workload.unreadable.len(), "unreadable image");
+        sentences.push(format!("{count} left out; manifest.json names them."));
+    }
+    if results.done() < manifest.trials() {
+        let (done, all) = (results.done(), manifest.trials());
+        sentences.push(format!("INCOMPLETE: {done} of {all} trials have been run."));
+    }
+    sentences
+}
+
+/// A share with its interval; a zero with its upper bound.
+pub(super) fn share(&Estimate { value, low, high }: &Estimate) -> String {
+    if low == high {
+        percent(value)
+    } else if value == 0.0 {
+        format!("0 (≤ {})", percent(high))
+    } else {
+        format!("{} ({}–{})", percent(value), percent(low).trim_end_matches('%'), percent(high))
+    }
+}
+
+/// The cells under [`HEADER`].
+pub(super) fn cells(tally: &Tally) -> Vec<String> {
+    let Tally { trials, fault_free, corrected, detected, masked, silent, approximate, .. } = tally;
+    let counts = [trials, fault_free, corrected, detected, masked, silent, approximate];
+    let time = |Estimate { value, high, .. }| match high - value {
+        half if half.is_finite() => format!("{value:.1} ± {half:.1}"),
+        _ => format!("{value:.1}"),
+    };
+    let mut cells = vec![tally.fault.clone(), tally.policy.clone()];
+    cells.extend(counts.map(u64::to_string));
+    cells.extend([share(&tally.rates.silent), share(&tally.silent_per_image)]);
+    cells.push(tally.accuracy.as_ref().map_or("-".into(), share));
+    cells.push(tally.repair_ms.map_or("-".into(), time));
+    cells
+}
+
+/// One campaign, for the terminal.
+pub fn text(results: &Results) -> String {
+    let mut table = Table::new(HEADER).right(2..9);
+    results.tallies().iter().for_each(|tally| table.row(cells(tally)));
+    format!("{}: {}\n\n{table}", printable(&name(results)), sentences(results).join("\n"))
+}

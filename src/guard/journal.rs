@@ -1,0 +1,179 @@
+//! What the guard remembers of its repairs, and what it logs about them. All of it is bounded, so
+//! that failing memory can fill neither the heap nor the disk.
+
+use std::collections::{HashSet, VecDeque};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::{Duration, Instant, SystemTime};
+
+use crate::error::Error;
+use crate::report::{Damage, Event, Report, list_damage};
+use crate::text::{counted, printable};
+
+/// The events in the history.
+const HISTORY: usize = 256;
+/// At least this many repaired elements are remembered, and at most twice as many.
+const REMEMBERED: usize = 1024;
+/// Each kind of line may come this many times in a row, and then once in each `LINE_PERIOD`.
+const BURST: u32 = 10;
+const LINE_PERIOD: Duration = Duration::from_secs(10);
+
+/// One line for the operator's log.
+#[derive(Debug, Clone)]
+pub struct Line {
+    /// `repair`, `recurring` or `unrecoverable`.
+    pub kind: &'static str,
+    /// The whole message.
+    pub text: String,
+}
+
+impl Line {
+    pub(super) fn trace(&self) {
+        let Self { kind, text } = self;
+        if *kind == "repair" {
+            tracing::warn!(target: "bitmend", kind, "{text}");
+        } else {
+            tracing::error!(target: "bitmend", kind, "{text}");
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Journal {
+    pub history: VecDeque<(SystemTime, Event)>,
+    /// Hashes of the elements repaired lately, and of those before them.
+    repaired: [HashSet<u64>; 2],
+    /// The damage that was last logged, which every forward finds again.
+    standing: Vec<Damage>,
+    /// Each kind has a limit of its own, so that a flood of repairs hides nothing worse.
+    repairs: Limit,
+    recurrences: Limit,
+    failures: Limit,
+}
+
+impl Journal {
+    /// Takes in the report of a scan that was allowed to repair, marks its recurring events, and
+    /// returns what is to be logged.
+    pub fn note(&mut self, report: &mut Report) -> Vec<Line> {
+        for event in report.events.iter_mut().filter(|event| event.tier.is_some()) {
+            event.recurring = self.remember(event);
+        }
+        let latest = &report.events[report.events.len().saturating_sub(HISTORY)..];
+        self.history.drain(..(self.history.len() + latest.len()).saturating_sub(HISTORY));
+        self.history.extend(latest.iter().map(|event| (SystemTime::now(), event.clone())));
+
+        let (now, mut lines) = (Instant::now(), Vec::new());
+        if !report.events.is_empty() || report.check_data > 0 {
+            lines.extend(self.repairs.pass(now, "repair", || repairs(report)));
+        }
+        if let Some(event) = report.events.iter().find(|event| event.recurring) {
+            lines.extend(self.recurrences.pass(now, "recurring", || {
+                format!(
+                    "recurring fault: {} failed again after its repair; this is likely to be a \
+                     defect, so retire that memory",
+                    element(event)
+                )
+            }));
+        }
+        if !report.damaged.is_empty() && report.damaged != self.standing {
+            lines.extend(self.failures.pass(now, "unrecoverable", || {
+                format!("cannot repair {}; reload the weights", list_damage(&report.damaged))
+            }));
+        }
+        self.standing.clone_from(&report.damaged);
+        lines
+    }
+
+    /// The line for an error that no caller will see.
+    pub fn fail(&mut self, error: &Error) -> Option<Line> {
+        self.failures.pass(Instant::now(), "unrecoverable", || format!("cannot scrub: {error}"))
+    }
+
+    /// The weights are new, so any damage is news.
+    pub fn resealed(&mut self) {
+        self.standing.clear();
+    }
+
+    /// True if the element was repaired before.
+    fn remember(&mut self, event: &Event) -> bool {
+        let mut hasher = DefaultHasher::new();
+        (&event.tensor, event.index).hash(&mut hasher);
+        if self.repaired[0].len() == REMEMBERED {
+            self.repaired.swap(0, 1);
+            self.repaired[0].clear();
+        }
+        !self.repaired[0].insert(hasher.finish()) || self.repaired[1].contains(&hasher.finish())
+    }
+}
+
+fn element(event: &Event) -> String {
+    format!("{}[{}]", printable(&event.tensor), event.index)
+}
+
+fn repairs(report: &Report) -> String {
+    let Some(first @ Event { old_bits, new_bits, tier, .. }) = report.events.first() else {
+        return format!(
+            "repaired the guard's check data in {}",
+            counted(report.check_data, "place")
+        );
+    };
+    let how = tier.map_or(String::new(), |tier| format!(" by the {tier} tier"));
+    let text = format!("repaired {}{how}, from {old_bits:#x} to {new_bits:#x}", element(first));
+    match report.repaired + report.approximate {
+        ..=1 => text,
+        _ => format!(
+            "{text}; in all, {} exactly and {} approximately",
+            counted(report.repaired, "element"),
+            report.approximate
+        ),
+    }
+}
+
+/// A token bucket that counts what it holds back.
+#[derive(Default)]
+struct Limit {
+    /// When the bucket will be full again.
+    full_at: Option<Instant>,
+    held_back: u64,
+}
+
+impl Limit {
+    fn pass(
+        &mut self,
+        now: Instant,
+        kind: &'static str,
+        text: impl FnOnce() -> String,
+    ) -> Option<Line> {
+        let full_at = self.full_at.map_or(now, |at| at.max(now)) + LINE_PERIOD;
+        if full_at > now + BURST * LINE_PERIOD {
+            self.held_back += 1;
+            return None;
+        }
+        self.full_at = Some(full_at);
+        let text = match std::mem::take(&mut self.held_back) {
+            0 => text(),
+            count => {
+                format!("{} ({} of this kind not logged)", text(), counted(count, "earlier line"))
+            }
+        };
+        Some(Line { kind, text })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn after_a_burst_one_line_passes_in_each_period_and_counts_the_others() {
+        let (mut limit, start) = (Limit::default(), Instant::now());
+        let mut at = |seconds| {
+            let line = limit.pass(start + Duration::from_secs(seconds), "repair", || "x".into());
+            line.map(|line| line.text)
+        };
+        assert_eq!((0..15).filter_map(|_| at(0)).count(), 10);
+        assert_eq!(at(9), None);
+        assert_eq!(at(10).unwrap(), "x (6 earlier lines of this kind not logged)");
+        assert_eq!(at(10), None);
+        assert_eq!((0..15).filter_map(|_| at(1000)).count(), 10);
+    }
+}
