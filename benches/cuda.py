@@ -7,24 +7,14 @@ import argparse
 import copy
 import json
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torchvision
+from compare import replayer, timed
 
 import bitmend
-
-
-def timed(work: Callable[[], object], device: torch.device) -> float:
-    """Milliseconds, from an idle device to an idle device."""
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
-    wait()
-    start = time.perf_counter()
-    work()
-    wait()
-    return 1e3 * (time.perf_counter() - start)
 
 
 def at_most(measured: float, target: float) -> dict[str, Any]:
@@ -43,16 +33,6 @@ def compare(
     return {"plain_ms": without, "guarded_ms": under, "added_percent": added}
 
 
-def captured(model: torch.nn.Module, images: torch.Tensor) -> torch.cuda.CUDAGraph:
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        model(images)
-    with torch.cuda.graph(graph, stream=stream):
-        model(images)
-    return graph
-
-
 @torch.no_grad()
 def measure(policy: Any, device: torch.device, batch: int, rounds: int) -> dict[str, Any]:
     plain = torchvision.models.resnet50().eval().to(device)
@@ -66,10 +46,10 @@ def measure(policy: Any, device: torch.device, batch: int, rounds: int) -> dict[
         }
         assert guard.stats.scans >= rounds
         if device.type == "cuda":
-            bare, scanned = captured(plain, images), captured(model, images)
-            figures["graph"] = compare(bare.replay, scanned.replay, device, rounds)
+            bare, scanned = (replayer(m, images, lambda: None) for m in (plain, model))
+            figures["graph"] = compare(bare, scanned, device, rounds)
             figures["graph_and_poll"] = compare(
-                bare.replay, lambda: (scanned.replay(), guard.poll()), device, rounds
+                bare, lambda: (scanned(), guard.poll()), device, rounds
             )
         assert torch.allclose(model(images), plain(images), rtol=1e-3, atol=1e-3)
         assert guard.scan().clean

@@ -113,6 +113,19 @@ class Check:
         result = json.loads(self.run(sys.executable, HERE / "bench.py", *small))
         return result | {"figures": None} if self.emulated else result
 
+    def comparison(self) -> Any:
+        """Beside every alternative, eager and under CUDA graphs; and the Rust path."""
+        self.run(sys.executable, "-c", MAKE_INPUTS)
+        size = ["--batch=1", "--rounds=1"] if self.emulated else ["--rounds=100"]
+        common = ["--json", f"--device={self.torch_device}", *size]
+        script = [sys.executable, HERE / "compare.py", "--random-weights", "--flips=0", *common]
+        runs = {"tch": self.run(BITMEND, "bench", "--weights=model.safetensors", *common)}
+        runs["eager"] = self.run(*script, *["--without=compiled"] * self.emulated)
+        if self.emulated:
+            return dict.fromkeys(runs)
+        runs["graphs"] = self.run(*script, "--graphs")
+        return {name: json.loads(output) for name, output in runs.items()}
+
     def suite(self, *filters: str, under: tuple[str, ...] = ()) -> Any:
         output = self.run(*under, SUITE, "--test-threads=1", *filters)
         for name in filters:
@@ -167,13 +180,15 @@ class Check:
             "suite": (50, self.suite),
             "memcheck": (40, lambda: self.sanitize("memcheck", MEMCHECK_TESTS)),
             "racecheck": (40, lambda: self.sanitize("racecheck", RACECHECK_TESTS)),
+            # Last, since torch.compile may take minutes.
+            "comparison": (160, self.comparison),
         }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("result", type=Path, help="the JSON file to write")
-    parser.add_argument("--seconds", type=float, default=290, help="the limit for all steps")
+    parser.add_argument("--seconds", type=float, default=560, help="the limit for all steps")
     parser.add_argument("--only", nargs="+", metavar="STEP", help="run these, after `doctor`")
     args = parser.parse_args()
     built = {name: (HERE / name).read_text().strip() for name in ["commit", "profile"]}

@@ -46,7 +46,8 @@ fn clean_scans_allocate_nothing_repairs_keep_nothing_and_a_forked_child_can_scan
         let new_guard =
             || unsafe { Guard::new(regions.clone(), Config::default().policy(policy)) }.unwrap();
         let guard = new_guard();
-        assert!(damage_is_repaired(&guard, 0));
+        // Enough to fill the guard's history, and its memory of repaired elements.
+        assert!((100..210).all(|seed| damage_is_repaired(&guard, seed)));
         // Rayon's threads may allocate as they go back to sleep after the seal and the repair.
         std::thread::sleep(std::time::Duration::from_millis(200));
 
@@ -58,20 +59,27 @@ fn clean_scans_allocate_nothing_repairs_keep_nothing_and_a_forked_child_can_scan
         assert!((1..100).all(|seed| damage_is_repaired(&guard, seed)));
         assert!(LIVE_BYTES.load(Relaxed) - bytes < 8192, "{policy}");
 
+        // This one is in the middle of a step at most moments.
+        // SAFETY: as above.
+        let scrubbed = unsafe { Guard::new(regions.clone(), Config::default().scrub_rate(1e12)) };
+        let mut scrubbed = scrubbed.ok();
         #[cfg(unix)]
-        // SAFETY: the child only uses the guard, which must work there, and leaves by `_exit`.
-        unsafe {
-            let child = libc::fork();
-            if child == 0 {
-                // A hang ends as a failure.
-                libc::alarm(120);
-                libc::_exit(i32::from(
-                    !(damage_is_repaired(&guard, 1) && damage_is_repaired(&new_guard(), 2)),
-                ));
+        for _ in 0..5 {
+            // SAFETY: the child only uses the guard, which must work there, and leaves by `_exit`.
+            unsafe {
+                let child = libc::fork();
+                if child == 0 {
+                    // A hang ends as a failure.
+                    libc::alarm(120);
+                    assert!(scrubbed.take().unwrap().scan(true).unwrap().clean);
+                    libc::_exit(i32::from(
+                        !(damage_is_repaired(&guard, 1) && damage_is_repaired(&new_guard(), 2)),
+                    ));
+                }
+                let mut status = -1;
+                libc::waitpid(child, &mut status, 0);
+                assert_eq!(status, 0, "{policy}");
             }
-            let mut status = -1;
-            libc::waitpid(child, &mut status, 0);
-            assert_eq!(status, 0, "{policy}");
         }
     }
 }

@@ -40,7 +40,14 @@ __all__ = [
 ]
 
 # These need torch, which takes seconds to import and which the `bitmend` command does without.
-_LAZY = {"Campaign": "_campaign", "campaign": "_campaign", "Guard": "_guard", "Injection": "_inject", "inject": "_inject", "protect": "_protect"}
+_LAZY = {
+    "Campaign": "_campaign",
+    "campaign": "_campaign",
+    "Guard": "_guard",
+    "Injection": "_inject",
+    "inject": "_inject",
+    "protect": "_protect",
+}
 
 if TYPE_CHECKING:
     from ._campaign import Campaign, campaign

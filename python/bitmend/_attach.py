@@ -103,15 +103,13 @@ class Attachment:
                     try:
                         thread.inside = True
                         return call(original, args, kwargs)
-                    except BaseException as error:
-                        # Ctrl-C is never a reason to try again.
-                        tries = tries if isinstance(error, Exception) else RECHECK_TRIES
-                        raise
                     finally:
                         thread.inside = False
                         # Also if the forward failed: damage may be why, and then that is the error.
                         finish(scan)
                 except IntegrityError as error:
+                    if isinstance(error.__context__, (KeyboardInterrupt, SystemExit)):
+                        raise error.__context__ from None
                     if not (error.retryable and guard._options.recheck and tries < RECHECK_TRIES):
                         raise
                     tries += 1

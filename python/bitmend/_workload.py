@@ -183,12 +183,19 @@ class Workload:
         if self._census.is_current():
             return
         now = Census(unwrap(self._model)[0], Options())
-        for name, held in self._census.tensors.items():
-            if name not in now.tensors or now.tensors[name].region != held.region:
-                raise RuntimeError(
-                    f"{name!r} was replaced or moved during the campaign; change weights in "
-                    "place, as with weight.copy_(repaired)"
-                )
+        held = self._census.tensors
+        moved = [n for n in held if n not in now.tensors or now.tensors[n].region != held[n].region]
+        for name in moved:
+            held[name].tensor.data = held[name].memory
+        if moved:
+            raise RuntimeError(
+                f"{moved[0]!r} was replaced or moved during the campaign, and may be left damaged; "
+                "change weights in place, as with weight.copy_(repaired)"
+            )
+
+    def is_there(self) -> bool:
+        """False once a storage itself has moved, so that the old memory is gone."""
+        return all(held.is_there() for held in self._census.tensors.values())
 
 
 def _name(function: Compare) -> str:

@@ -69,10 +69,12 @@ impl Model {
     }
 }
 
-// SAFETY: the Python object holds the storage of each region, and fails any call that moved one.
+// SAFETY: the Python object holds the storage of each region, and fails any call that moved one;
+// `weights` then says so.
 unsafe impl Workload for Model {
     fn weights(&self) -> Vec<Region> {
-        self.regions.clone()
+        let there = Python::attach(|py| self.object.call_method0(py, "is_there")?.extract(py));
+        if there.unwrap_or(false) { self.regions.clone() } else { Vec::new() }
     }
 
     fn describe(&self) -> Description {

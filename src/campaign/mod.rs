@@ -32,8 +32,9 @@ use crate::region::Region;
 ///
 /// # Safety
 ///
-/// For as long as the workload lives, the regions that [`Self::weights`] returns are valid for
-/// reads and, unless they are read-only, for writes. Outside its own methods nothing else uses them.
+/// The regions that [`Self::weights`] returns are valid for reads and, unless they are read-only,
+/// for writes, and outside the workload's own methods nothing else uses them. That holds for as long
+/// as it lives, or until one of its methods fails and `weights` then returns other regions.
 pub unsafe trait Workload {
     /// The memory that faults strike, in the same order in every process.
     fn weights(&self) -> Vec<Region>;

@@ -204,6 +204,7 @@ impl<W: Workload> Trials<W> {
     fn face(&mut self, policy: usize, changes: &[Change], record: &mut Record) -> Result<()> {
         // SAFETY: the copy is of this workload's weights, and so are the changes.
         let claim = unsafe { self.defences[policy].apply(&mut self.workload, &self.kept, changes) };
+        let claim = self.unless_moved(claim)?;
         let left = self.kept.differences()?;
         let answers = match claim {
             Ok(Claim { detected: false, .. }) if !left.is_empty() => self.answer(left).map(Some),
@@ -231,12 +232,23 @@ impl<W: Workload> Trials<W> {
         Ok(())
     }
 
+    /// Fails at once if a failure has taken the weights with it, so that they are not restored.
+    fn unless_moved<T>(&self, result: Result<T>) -> Result<Result<T>> {
+        let place = |region: &Region| (region.device, region.extent());
+        let weights = self.space[..self.weights].iter().map(place);
+        match result {
+            Err(error) if !self.workload.weights().iter().map(place).eq(weights) => Err(error),
+            result => Ok(result),
+        }
+    }
+
     /// The score of the damaged weights, or the model's complaint about them. It restores them.
     fn answer(&mut self, damage: Differences) -> Result<Result<Score, String>> {
         if let Some((_, known)) = self.passes.iter().find(|(known, _)| *known == damage) {
             return self.kept.restore(&damage).map(|()| known.clone());
         }
         let score = self.workload.evaluate(&self.kept.damaged(&damage));
+        let score = self.unless_moved(score)?;
         // Not only the known damage: a damaged model may have written to itself.
         self.kept.restore(&self.kept.differences()?)?;
         let answer = match score {

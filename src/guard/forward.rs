@@ -180,17 +180,18 @@ impl Judgement {
     }
 }
 
-/// For options that need the host on every forward.
-fn refuse_capture(shard: &mut Shard, stream: &Stream) -> Result<()> {
+/// Refuses a capture under an option that needs the host on every forward.
+fn vet_capture(shard: &mut Shard, stream: &Stream, config: &Config) -> Result<()> {
+    let refusal = if config.statistics == Statistics::Live {
+        "statistics `live` cannot be captured in a CUDA graph; use `sealed`"
+    } else if config.recheck {
+        "recheck cannot be captured in a CUDA graph; capture a guard without it"
+    } else {
+        return Ok(());
+    };
     // SAFETY: whoever made the `Stream` vouched for it.
-    match shard.backend.queue().map(|queue| unsafe { queue.is_capturing(stream.handle) }) {
-        Some(Ok(true)) => Err(Error::Invalid(
-            "neither statistics `live` nor recheck can be captured in a CUDA graph; use `sealed`, \
-             and poll() after each replay"
-                .into(),
-        )),
-        answer => answer.transpose().map(drop),
-    }
+    let capturing = shard.backend.queue().map(|queue| unsafe { queue.is_capturing(stream.handle) });
+    if capturing.transpose()? == Some(true) { Err(Error::Invalid(refusal.into())) } else { Ok(()) }
 }
 
 impl State {
@@ -205,9 +206,7 @@ impl State {
         let begun = self.each_shard(|number, shard, ledger, stats| {
             let stream = streams.iter().find(|stream| stream.device == shard.layout.device);
             if let Some(stream) = stream {
-                if config.recheck || config.statistics == Statistics::Live {
-                    refuse_capture(shard, stream)?;
-                }
+                vet_capture(shard, stream, config)?;
                 if config.statistics == Statistics::Sealed {
                     let tiles = ledger.next_share(shard, config);
                     if let Some(queue) = shard.backend.queue() {

@@ -94,7 +94,8 @@ impl Guarded {
         let listing = weights::list(&network.store);
         let on_update = config.on_update;
         // SAFETY: the store holds these tensors, and `follow` then holds their storages. Each scan
-        // is preceded by a check that none has moved, and tch lends no reference to their memory.
+        // and each step of scrubbing is preceded by a check that none has moved, and tch lends no
+        // reference to their memory. As with any tch call, nobody may resize them meanwhile.
         let guard = unsafe { Guard::without_scrubber(listing.regions.clone(), config)? };
         let (watch, devices, marks) = Default::default();
         let state = Arc::new(RwLock::new(State { network, watch, devices, marks }));

@@ -1,6 +1,6 @@
 //! Every back end equals the reference bit for bit, on any length, alignment and dtype.
 
-use bitmend::{Config, OnFailure, Policy, Statistics, internals};
+use bitmend::{Config, OnFailure, Policy, Statistics, Stats, internals};
 use proptest::prelude::*;
 
 use crate::support::{
@@ -29,10 +29,10 @@ fn observe(
         let injected = model.inject(fault, *seed).map(|injection| injection.flipped_bits());
         for repair in [false, true] {
             let report = guard.scan(repair);
-            seen.push((
-                format!("{injected:?} {report:?} {:?}", guard.stats()),
-                model.memory.read(),
-            ));
+            let Stats { scans, repaired, approximate, unrecoverable, recurring, .. } =
+                guard.stats();
+            let totals = [scans, repaired, approximate, unrecoverable, recurring];
+            seen.push((format!("{injected:?} {report:?} {totals:?}"), model.memory.read()));
         }
     }
     seen

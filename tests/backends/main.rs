@@ -1,6 +1,7 @@
 //! The back-end suite. Each test body runs on every target that this machine has, through the
 //! public guard, and is judged against a kept copy of the weights or against the reference.
 
+mod campaign;
 mod cuda;
 #[path = "../emulator/mod.rs"]
 mod emulator;
@@ -9,6 +10,7 @@ mod exact;
 mod injector;
 mod lifecycle;
 mod regions;
+mod service;
 mod support;
 mod tables;
 mod zscore;

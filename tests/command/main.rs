@@ -1,5 +1,7 @@
 //! The `bitmend` program as a user runs it.
 
+#[cfg(feature = "torch")]
+mod campaigns;
 mod checkpoints;
 #[path = "../emulator/mod.rs"]
 mod emulator;
@@ -10,6 +12,7 @@ mod images;
 #[cfg(feature = "torch")]
 mod models;
 mod python;
+mod report;
 
 use std::ffi::OsStr;
 use std::process::{Command, Stdio};
@@ -55,7 +58,9 @@ fn bad_usage_is_one_line() {
 #[cfg(not(feature = "torch"))]
 #[test]
 fn without_libtorch_the_model_commands_say_how_to_get_it() {
-    refuses(&mut bitmend(["demo"]), "scripts/bitmend demo");
+    for command in ["demo", "campaign", "bench"] {
+        refuses(&mut bitmend([command]), &format!("scripts/bitmend {command}"));
+    }
     refuses(&mut bitmend(["run", "a.png"]), "--features torch");
 }
 

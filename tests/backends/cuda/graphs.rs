@@ -179,3 +179,18 @@ fn live_statistics_refuse_a_capture_without_ruining_it() {
     model.memory.flip(30);
     assert_eq!(forward(&guard, lane.stream()).unwrap().approximate, 1);
 }
+
+#[test]
+fn a_graph_scans_every_tile_whatever_the_fraction_and_refuses_recheck() {
+    let Some((target, gpu)) = own_device() else { return };
+    let (lane, model) = (gpu.stream(), Model::f32(target, &[30_000]));
+    let guard = model.guard(Config::default().scan_fraction(0.1));
+    let graph = capture(&guard, lane);
+    let flipped = model.inject("flips=20", 1).unwrap().changes().len();
+    graph.replay();
+    assert!(guard.poll().unwrap().events.len() == flipped && model.is_intact());
+
+    let (guard, mut refusal) = (model.guard(Config::default().recheck(true)), None);
+    lane.capture(|| refusal = guard.begin(&[lane.stream()]).err());
+    assert!(refusal.unwrap().to_string().starts_with("recheck cannot be captured"));
+}

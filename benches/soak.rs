@@ -1,0 +1,155 @@
+//! Four threads serve one ResNet while a fifth flips bits in its weights and in the guard's check
+//! data. Every answer must be the clean one or an error. `scripts/soak` runs it at length, and
+//! `cargo test` for a few seconds.
+
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../tests/resnet/real.rs"]
+mod real;
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
+use std::thread::{scope, sleep};
+use std::time::Duration;
+
+use bitmend::{Config, Error, Guarded, internals};
+use clap::Parser;
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use rand_distr::Exp1;
+use tch::vision::resnet::{resnet18, resnet50};
+use tch::{Kind, Tensor};
+
+use real::{Real, bytes};
+
+const SERVERS: usize = 4;
+/// Memory is compared between the second of these parts of the run and the last.
+const PARTS: usize = 5;
+const SAMPLES_PER_PART: usize = 40;
+
+#[derive(Parser)]
+#[command(args_override_self = true)]
+struct Args {
+    #[arg(long, default_value_t = 8)]
+    seconds: u64,
+    #[arg(long, default_value = "resnet18", value_parser = ["resnet18", "resnet50"])]
+    model: String,
+    /// The mean time between strikes, each of one to four flips
+    #[arg(long, value_name = "MILLISECONDS", default_value_t = 200)]
+    interval: u32,
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Shows what recheck is for: the soak then fails
+    #[arg(long)]
+    without_recheck: bool,
+    /// Cargo passes it
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+#[derive(Debug, Default)]
+struct Counts {
+    clean_answers: AtomicU64,
+    wrong_answers: AtomicU64,
+    retryable_errors: AtomicU64,
+    other_errors: AtomicU64,
+    weight_flips: AtomicU64,
+    check_data_flips: AtomicU64,
+}
+
+fn serve(model: &Guarded, photo: Tensor, clean: &[u8], counts: &Counts, stop: &AtomicBool) {
+    // Each thread has its own setting, and the number of threads decides how sums are rounded.
+    tch::set_num_threads(1);
+    while !stop.load(Relaxed) {
+        let count = match model.forward(&photo) {
+            Ok(logits) if bytes(&logits) == clean => &counts.clean_answers,
+            Ok(_) => &counts.wrong_answers,
+            Err(Error::Integrity(error)) if error.retryable => &counts.retryable_errors,
+            Err(_) => &counts.other_errors,
+        };
+        count.fetch_add(1, Relaxed);
+    }
+}
+
+/// Flips one bit, uniform over the ranges, with no regard for whoever is reading it.
+fn flip(ranges: &[Range<usize>], rng: &mut ChaCha8Rng) {
+    let mut offset = rng.random_range(0..ranges.iter().map(Range::len).sum::<usize>());
+    for range in ranges {
+        if offset < range.len() {
+            let byte = std::ptr::with_exposed_provenance_mut(range.start + offset);
+            // SAFETY: the byte is in the weights or the check data, which outlive the threads.
+            unsafe { AtomicU8::from_ptr(byte) }.fetch_xor(1 << rng.random_range(0..8), Relaxed);
+            return;
+        }
+        offset -= range.len();
+    }
+}
+
+/// The process's anonymous memory in MB, where the system tells.
+fn resident() -> Option<f64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:"))?;
+    Some(line.split_whitespace().next()?.parse::<f64>().ok()? * 1024.0 / 1e6)
+}
+
+fn main() {
+    let args = Args::parse();
+    tch::set_num_threads(1);
+    let config = Config::default().recheck(!args.without_recheck).scrub_rate(50e6);
+    let real = Real::load(&args.model, Kind::Float, config);
+    let model = &real.model;
+    for _ in 1..SERVERS {
+        match &*args.model {
+            "resnet18" => model.add_worker(|path| resnet18(path, 1000)),
+            _ => model.add_worker(|path| resnet50(path, 1000)),
+        }
+        .unwrap();
+    }
+    real.assert_clean_forward("before the soak");
+    let clean = bytes(&model.forward(&real.photo).unwrap());
+    let start = |weight: &real::Weight| weight.tensor.data_ptr().expose_provenance();
+    let weights: Vec<_> = real.weights.iter().map(|w| start(w)..start(w) + w.kept.len()).collect();
+    let check_data = [internals::addresses(&internals::check_data(internals::guard(model))[0])];
+
+    let (counts, stop, mut memory) = (&Counts::default(), &AtomicBool::new(false), Vec::new());
+    scope(|scope| {
+        for photo in (0..SERVERS).map(|_| real.photo.copy()) {
+            scope.spawn(|| serve(model, photo, &clean, counts, stop));
+        }
+        scope.spawn(|| {
+            let rng = &mut ChaCha8Rng::seed_from_u64(args.seed);
+            while !stop.load(Relaxed) {
+                sleep(Duration::from_millis(args.interval.into()).mul_f64(rng.sample(Exp1)));
+                // The check data is a hundredth of the bytes, so it gets more than its share.
+                let (ranges, count) = match rng.random_ratio(1, 3) {
+                    true => (&check_data[..], &counts.check_data_flips),
+                    false => (&weights[..], &counts.weight_flips),
+                };
+                for _ in 0..rng.random_range(1..=4) {
+                    flip(ranges, rng);
+                    count.fetch_add(1, Relaxed);
+                }
+            }
+        });
+        for _ in 0..PARTS * SAMPLES_PER_PART {
+            sleep(Duration::from_secs(args.seconds) / (PARTS * SAMPLES_PER_PART) as u32);
+            memory.extend(resident());
+        }
+        stop.store(true, Relaxed);
+    });
+
+    model.scan(true).unwrap();
+    let stats = model.stats();
+    let median = |part: &mut [f64]| *part.select_nth_unstable_by(part.len() / 2, f64::total_cmp).1;
+    let memory: Vec<f64> = memory.chunks_mut(SAMPLES_PER_PART).map(median).collect();
+    println!("{counts:#?}\n{stats:#?}\nmedian memory in each part of the run, MB: {memory:.1?}");
+
+    assert_eq!([&counts.wrong_answers, &counts.other_errors].map(|c| c.load(Relaxed)), [0, 0]);
+    assert!(counts.clean_answers.load(Relaxed) > 0 && stats.repaired > 0, "nothing was shown");
+    real.assert_clean_forward("after the soak");
+    assert!(model.scan(false).unwrap().clean, "the check data is damaged");
+    if args.seconds >= 60 && memory.len() == PARTS {
+        assert!(memory[PARTS - 1] <= 1.05 * memory[1], "memory grew");
+    } else {
+        println!("SKIPPED the test of memory: it needs a minute, and Linux");
+    }
+}
