@@ -97,19 +97,22 @@ class Attachment:
             # torch.compile follows this test, so a nested entry point does not break its graph.
             if thread.inside:
                 return call(original, args, kwargs)
-            tries = 1
+            tries, interrupt = 1, None
             while (scan := begin()) is not None:
                 try:
                     try:
                         thread.inside = True
                         return call(original, args, kwargs)
+                    except (KeyboardInterrupt, SystemExit) as caught:
+                        interrupt = caught
+                        raise
                     finally:
                         thread.inside = False
                         # Also if the forward failed: damage may be why, and then that is the error.
                         finish(scan)
                 except IntegrityError as error:
-                    if isinstance(error.__context__, (KeyboardInterrupt, SystemExit)):
-                        raise error.__context__ from None
+                    if interrupt is not None:
+                        raise interrupt from None
                     if not (error.retryable and guard._options.recheck and tries < RECHECK_TRIES):
                         raise
                     tries += 1

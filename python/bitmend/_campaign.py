@@ -113,7 +113,8 @@ def campaign(
         output: A folder for the results, which `bitmend report` reads. A campaign that was cut
             short resumes there.
         shard: `(i, n)` runs only the ith of n shares of the trials, counted from 0 or from 1.
-        ray_workers: Runs the trials on this many Ray actors, each with a copy of the model.
+        ray_workers: Runs the trials on this many Ray actors, each with a copy of the model. Call
+            `ray.init()` first.
     """
     _check_model(model)
     if trials is not None and margin is not None:

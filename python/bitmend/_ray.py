@@ -29,10 +29,9 @@ class _Worker:
 
 @contextmanager
 def on_ray(job: Job, workers: int) -> Iterator[Crew]:
-    """Uses the cluster that the process has joined, or else starts Ray and stops it afterwards."""
-    own = not ray.is_initialized()
-    if own:
-        ray.init(include_dashboard=False)
+    """Uses the cluster that the process has joined."""
+    if not ray.is_initialized():
+        raise RuntimeError("ray_workers needs a cluster; call ray.init() first")
     actors: list[Any] = []
     try:
         on_gpu = any(tensor.is_cuda for tensor in job.model.parameters())
@@ -62,5 +61,3 @@ def on_ray(job: Job, workers: int) -> Iterator[Crew]:
     finally:
         for actor in actors:
             ray.kill(actor)
-        if own:
-            ray.shutdown()
