@@ -6,7 +6,6 @@ ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 VENV=$ROOT/.deps/venv
 # The release that the tch in Cargo.toml was generated from.
 TORCH_VERSION=2.11.0
-# shellcheck disable=SC2034
 TORCHVISION_VERSION=0.26.0
 
 say() { printf '%s\n' "$*" >&2; }
@@ -35,6 +34,12 @@ need_python_packages() {
     [ ${#missing[@]} -eq 0 ] && return
     say "Installing ${missing[*]} from PyPI into .deps/venv"
     "$PYTHON" -m pip install --quiet "${missing[@]}" >&2 || fail "cannot install ${missing[*]}"
+}
+
+# What the tests import besides torch: Python's, and the scripts with which Rust's make their files.
+need_test_packages() {
+    need_python_packages pytest:pytest numpy:numpy "torchvision:torchvision==$TORCHVISION_VERSION" \
+        PIL:pillow safetensors:safetensors timm:timm transformers:transformers ray:ray
 }
 
 # Prints the folder of a Python package, if it is installed, without importing it.

@@ -47,7 +47,7 @@ fn plain_loop(data: &Path, records: &[Value]) {
     let net = tch::vision::resnet::resnet18(&vs.root(), 1000);
     vs.load(pretrained("resnet18").unwrap()).unwrap();
     let load = |name| Preprocess::default().load(&data.join(name)).unwrap();
-    let images = Tensor::cat(&["a.png", "b's.JPEG", "c"].map(load), 0);
+    let images = Tensor::cat(&["a\u{301}.png", "b's.JPEG", "c"].map(load), 0);
     let classes = || {
         let logits = tch::no_grad(|| images.apply_t(&net, false));
         let class = |row: Tensor| {
@@ -82,11 +82,11 @@ fn plain_loop(data: &Path, records: &[Value]) {
 
 #[test]
 fn the_short_cuts_give_the_plain_loops_results_and_a_kill_loses_nothing() {
-    let folder = set_up(["a.png", "b's.JPEG", "c"]);
+    let folder = set_up(["a\u{301}.png", "b's.JPEG", "c"]);
     let data = folder.path().join("data");
     fs::write(data.join("cut.jpg"), b"\xff\xd8\xff").unwrap();
     fs::write(data.join("notes.txt"), "not an image").unwrap();
-    let labels = "\u{feff}File;Label\r\na.png;285\r\n./b's.JPEG;n07920052\r\ngone.png;1\r\n";
+    let labels = "\u{feff}File;Label\r\n\u{e1}.png;285\r\n./b's.JPEG;n07920052\r\ngone.png;1\r\n";
     fs::write(data.join("labels.csv"), labels).unwrap();
     let args = "--model resnet18 --data data --policy off --trials 3 --fault flips=1,bits=30 flips=3 \
                 ber=1e-5 burst=2000,bits=sign,tensors=layer1.* flips=300,bits=26,tensors=fc.*|layer4.1.*";

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
 
+use unicode_normalization::UnicodeNormalization;
 use walkdir::WalkDir;
 
 use super::labels::{self, Classes, Row};
@@ -83,8 +84,16 @@ impl Data {
     }
 
     fn list(&mut self, table: &Path, Row { line, file, label: text }: Row) -> Result<()> {
-        // Windows writes paths with backslashes.
-        let file = if self.folder.join(&file).exists() { file } else { file.replace('\\', "/") };
+        // Windows writes paths with backslashes, and macOS keeps accents apart from their letters.
+        let slashed = file.replace('\\', "/");
+        let spellings = [
+            file.clone(),
+            slashed.nfc().collect(),
+            slashed.nfd().collect(),
+            slashed.nfkc().collect(),
+        ];
+        let file =
+            spellings.into_iter().find(|name| self.folder.join(name).exists()).unwrap_or(file);
         let whole = std::path::absolute(&self.folder).unwrap_or_default();
         let file = Path::new(&file).strip_prefix(whole).unwrap_or(Path::new(&file));
         let name = file.components().filter(|part| *part != Component::CurDir).collect();

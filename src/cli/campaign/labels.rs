@@ -98,12 +98,14 @@ impl Classes {
 
     /// The class that a number, a WordNet ID or one of the model's own names stands for.
     pub fn find(&self, label: &str) -> Option<usize> {
-        // A column with gaps comes out of pandas as 7.0.
-        let whole = match label.split_once(['.', ',']) {
-            Some((whole, "0" | "00")) => whole,
-            _ => label,
-        };
-        let class = whole.parse().ok().or_else(|| *self.names.get(&label.to_lowercase())?);
+        // A column with gaps comes out of pandas as 7.0, and out of NumPy as 7.000e+00. But 1.000
+        // may be a thousand.
+        let text = label.replace(',', ".").to_lowercase();
+        let ambiguous = text.split_once('.').is_some_and(|(_, decimals)| decimals == "000");
+        let number =
+            text.parse().ok().filter(|n: &f64| n.fract() == 0.0 && *n >= 0.0 && !ambiguous);
+        let class =
+            number.map(|n| n as usize).or_else(|| *self.names.get(&label.to_lowercase())?);
         class.filter(|&class| class < self.count)
     }
 }
@@ -140,8 +142,9 @@ mod tests {
     fn a_label_is_a_number_a_synset_or_a_name_that_only_one_class_has() {
         let names = [(134, "crane"), (517, "crane"), (967, "Espresso")];
         let classes = Classes::new(1000, &names.map(|(class, name)| (class, name.into())).into());
-        let found = ["7", "7.0", "n01484850", "espresso"].map(|label| classes.find(label));
-        assert_eq!(found, [7, 7, 2, 967].map(Some));
+        let found =
+            ["7", "7.0", "7.000e+00", "n01484850", "espresso"].map(|label| classes.find(label));
+        assert_eq!(found, [7, 7, 7, 2, 967].map(Some));
         assert_eq!(["crane", "1000", "-1", "7.5", "1,000"].map(|l| classes.find(l)), [None; 5]);
     }
 }
