@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::vector;
+use crate::backend::host::{Abreast, STREAMS};
 use crate::code::Keys;
 use crate::error::{Error, Result};
 use crate::stats::Bounds;
@@ -57,6 +58,7 @@ impl fmt::Display for Isa {
 #[derive(Clone, Copy)]
 pub(crate) struct Vectors {
     weigh: unsafe fn(&Keys, &[u8]) -> u64,
+    weigh_abreast: unsafe fn(&Keys, Abreast) -> [u64; STREAMS],
     contains: unsafe fn(&Bounds, &[u8]) -> bool,
     read: unsafe fn(&[u8]) -> u64,
 }
@@ -70,6 +72,11 @@ macro_rules! vectors {
             unsafe { vector::weigh::<$sums>(keys, tile) }
         }
         $(#[target_feature(enable = $features)])?
+        unsafe fn weigh_abreast(keys: &Keys, tiles: Abreast) -> [u64; STREAMS] {
+            // SAFETY: as above.
+            unsafe { vector::weigh_abreast::<$sums>(keys, tiles) }
+        }
+        $(#[target_feature(enable = $features)])?
         unsafe fn contains(bounds: &Bounds, tile: &[u8]) -> bool {
             vector::contains(bounds, tile)
         }
@@ -77,7 +84,7 @@ macro_rules! vectors {
         unsafe fn read(tile: &[u8]) -> u64 {
             vector::read(tile)
         }
-        Vectors { weigh, contains, read }
+        Vectors { weigh, weigh_abreast, contains, read }
     }};
 }
 
@@ -101,6 +108,12 @@ impl Vectors {
     pub fn weigh(&self, keys: &Keys, tile: &[u8]) -> u64 {
         // SAFETY: `new` has checked for the instruction set.
         unsafe { (self.weigh)(keys, tile) }
+    }
+
+    /// The same over each of several whole tiles.
+    pub(in crate::backend) fn weigh_abreast(&self, keys: &Keys, tiles: Abreast) -> [u64; STREAMS] {
+        // SAFETY: `new` has checked for the instruction set.
+        unsafe { (self.weigh_abreast)(keys, tiles) }
     }
 
     /// True if every element of a tile is finite and inside `bounds`.

@@ -9,7 +9,9 @@ pub use isa::Isa;
 pub(crate) use isa::Vectors;
 pub(crate) use team::Team;
 
-use super::host::Kernels;
+use std::sync::atomic::AtomicU64;
+
+use super::host::{Abreast, Kernels, STREAMS};
 use crate::code::{self, Check, Keys};
 use crate::error::Result;
 use crate::parallel;
@@ -31,6 +33,10 @@ impl Kernels for Cpu {
         self.vectors.weigh(keys, tile)
     }
 
+    fn weigh_abreast(&self, keys: &Keys, tiles: Abreast) -> [u64; STREAMS] {
+        self.vectors.weigh_abreast(keys, tiles)
+    }
+
     fn admits(&self, bounds: &Bounds, tile: &[u8]) -> bool {
         // The vector test knows only the finite bounds; masks that may hold Inf get a second look.
         self.vectors.contains(bounds, tile) || bounds.allowed != 0 && bounds.admits_all(tile)
@@ -38,6 +44,10 @@ impl Kernels for Cpu {
 
     fn read(&self, tile: &[u8]) -> u64 {
         self.vectors.read(tile)
+    }
+
+    fn expect(&self, words: &[AtomicU64]) {
+        vector::expect(words);
     }
 
     fn encode(&self, tile: &[u8], digest: u64) -> Check {

@@ -4,31 +4,49 @@
 //! set. The digest needs a widening multiply that compilers miss, so it goes through [`Sums`]; the
 //! other loops are shaped so that the compiler turns each line into whole vectors.
 
+use crate::backend::host::{Abreast, STREAMS};
 use crate::code::{Keys, TILE_BYTES};
 use crate::dtype::little_endian;
 use crate::stats::{Bounds, Float};
 
 const LINE: usize = 64;
-/// A hardware prefetcher runs only so far ahead in each page, so a core gets more from memory by
-/// reading several pages side by side.
-const STREAMS: usize = 4;
-/// It also stops at each page boundary; asking for the next tile carries reads across.
-const PREFETCH_BYTES: usize = TILE_BYTES;
+/// A hardware prefetcher stops at each page boundary. Asking this far ahead carries reads across:
+/// into the second-level cache for one tile, and into the first for tiles read side by side.
+const FAR_BYTES: usize = TILE_BYTES;
+const NEAR_BYTES: usize = 1024;
 
 #[inline(always)]
 fn prefetch(line: &[u8; LINE]) {
-    let ahead = line.as_ptr().wrapping_add(PREFETCH_BYTES);
+    fetch::<false>(line.as_ptr().wrapping_add(FAR_BYTES));
+}
+
+/// Asks for the cache lines of some words, which will be needed soon.
+#[inline(always)]
+pub(super) fn expect<T>(words: &[T]) {
+    let (start, len) = (words.as_ptr().cast::<u8>(), size_of_val(words));
+    for offset in (0..len).step_by(LINE).chain(len.checked_sub(1)) {
+        fetch::<false>(start.wrapping_add(offset));
+    }
+}
+
+#[inline(always)]
+fn fetch<const NEAR: bool>(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch is a hint that never faults, and SSE is part of x86-64.
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(ahead.cast());
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        if NEAR {
+            _mm_prefetch::<_MM_HINT_T0>(address.cast());
+        } else {
+            _mm_prefetch::<_MM_HINT_T1>(address.cast());
+        }
     }
     #[cfg(target_arch = "aarch64")]
     // SAFETY: a prefetch is a hint that never faults.
     unsafe {
-        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) ahead, options(nostack, readonly, preserves_flags));
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
-    let _ = ahead;
+    let _ = address;
 }
 
 /// Calls `visit` with the number and the bytes of each line, in the order that reads fastest.
@@ -83,6 +101,30 @@ pub(super) unsafe fn weigh<S: Sums>(keys: &Keys, tile: &[u8]) -> u64 {
         sums.total()
     };
     total.wrapping_add(keys.weigh(lines.len() * LINE / 4, rest))
+}
+
+/// Σ kᵢ·wᵢ over each of several whole tiles. Each key is loaded once for all of them.
+///
+/// # Safety
+///
+/// The CPU has the instruction set of `S`.
+#[inline(always)]
+pub(super) unsafe fn weigh_abreast<S: Sums>(keys: &Keys, tiles: Abreast) -> [u64; STREAMS] {
+    // SAFETY: the caller has checked for the instruction set.
+    unsafe {
+        let (mut sums, mut totals) = ([S::zero(); STREAMS], [0; STREAMS]);
+        for (number, &keys) in keys.words.as_chunks().0.iter().enumerate() {
+            for stream in 0..STREAMS {
+                let line: &[u8; LINE] = &tiles[stream].as_chunks().0[number];
+                fetch::<true>(line.as_ptr().wrapping_add(NEAR_BYTES));
+                sums[stream] = sums[stream].add(line, &keys);
+            }
+        }
+        for stream in 0..STREAMS {
+            totals[stream] = sums[stream].total();
+        }
+        totals
+    }
 }
 
 /// True if every element of a tile is finite and inside `bounds`.

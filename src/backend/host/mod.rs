@@ -13,10 +13,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use bitvec::boxed::BitBox;
 use bitvec::vec::BitVec;
+use smallvec::SmallVec;
 
 use self::store::{Store, Tile};
 use super::{Backend, Findings, Layout, Lost};
-use crate::code::{Check, Keys};
+use crate::code::{Check, Keys, TILE_BYTES};
 use crate::config::Policy;
 use crate::error::Result;
 use crate::stats::{self, Bounds, Float, Summary};
@@ -25,14 +26,27 @@ use crate::stats::{self, Bounds, Float, Summary};
 /// together.
 const TILES_PER_JOB: usize = 32;
 
+/// A hardware prefetcher runs only so far ahead in each page, so a core gets more from memory by
+/// reading this many places side by side.
+pub(super) const STREAMS: usize = 4;
+
+/// Whole tiles that are read side by side.
+pub(super) type Abreast<'a> = [&'a [u8; TILE_BYTES]; STREAMS];
+
 /// The arithmetic of the host back end, and the threads that it runs on.
 pub(super) trait Kernels: Send + Sync + 'static {
     /// Σ kᵢ·wᵢ over a tile.
     fn weigh(&self, keys: &Keys, tile: &[u8]) -> u64;
+    /// The same over each of several.
+    fn weigh_abreast(&self, keys: &Keys, tiles: Abreast) -> [u64; STREAMS] {
+        tiles.map(|tile| self.weigh(keys, tile))
+    }
     /// True if `bounds` admits every element of a tile.
     fn admits(&self, bounds: &Bounds, tile: &[u8]) -> bool;
     /// The XOR of a tile's 64-bit words, the last one padded with zeros.
     fn read(&self, tile: &[u8]) -> u64;
+    /// Says that these words will be read soon.
+    fn expect(&self, _words: &[AtomicU64]) {}
     fn encode(&self, tile: &[u8], digest: u64) -> Check;
     fn summarise(&self, float: Float, runs: &[&[u8]]) -> Summary;
     /// Calls `job(0)` to `job(count - 1)` without allocating.
@@ -73,25 +87,61 @@ impl<K: Kernels> Host<K> {
         keys.salt(tile.number, bytes.len()).wrapping_add(self.kernels.weigh(keys, bytes))
     }
 
-    /// Visits tiles on all threads, without allocating.
-    fn visit(&self, tiles: Range<usize>, visit: impl Fn(&Tile) + Sync) -> Result<()> {
+    /// Marks a tile unless it matches both its digests. The second vouches for its check words.
+    fn judge(&self, keys: &Keys, tile: &Tile, weight: u64) {
+        let digest = keys.salt(tile.number, tile.len()).wrapping_add(weight);
+        let (first, [check @ .., spare]) = self.store.code_words(tile.number);
+        let check = check.each_ref().map(|pair| pair.load(Relaxed).to_le_bytes());
+        // This is `Keys::spare`, with the vector code.
+        let second = digest.wrapping_add(self.kernels.weigh(keys, check.as_flattened()));
+        if digest != first.load(Relaxed) || second != spare.load(Relaxed) {
+            self.dirty.set_aliased(tile.number, true);
+        }
+    }
+
+    /// One job of the pass under policy `exact`.
+    fn compare(&self, keys: &Keys, tiles: Range<usize>) -> Option<()> {
+        let alone = |tile: &Tile| self.judge(keys, tile, self.kernels.weigh(keys, tile.bytes()));
+        let mut waiting = SmallVec::<[Tile; STREAMS]>::new();
+        self.store.walk(tiles, |tile| {
+            // These arrive from memory while the tile is read.
+            let (digest, code) = self.store.code_words(tile.number);
+            self.kernels.expect(std::slice::from_ref(digest));
+            self.kernels.expect(code);
+            if tile.len() < TILE_BYTES {
+                return alone(tile);
+            }
+            waiting.push(*tile);
+            if waiting.len() == STREAMS {
+                let bytes = std::array::from_fn(|i| &waiting[i].bytes().as_chunks().0[0]);
+                for (tile, weight) in waiting.iter().zip(self.kernels.weigh_abreast(keys, bytes)) {
+                    self.judge(keys, tile, weight);
+                }
+                waiting.clear();
+            }
+        })?;
+        waiting.iter().for_each(alone);
+        Some(())
+    }
+
+    /// Deals tiles out to all threads, without allocating.
+    fn share(
+        &self,
+        tiles: Range<usize>,
+        job: impl Fn(Range<usize>) -> Option<()> + Sync,
+    ) -> Result<()> {
         let whole = AtomicBool::new(true);
-        self.kernels.share(tiles.len().div_ceil(TILES_PER_JOB), &|job| {
-            let first = tiles.start + job * TILES_PER_JOB;
-            if self.store.walk(first..tiles.end.min(first + TILES_PER_JOB), &visit).is_none() {
+        self.kernels.share(tiles.len().div_ceil(TILES_PER_JOB), &|number| {
+            let first = tiles.start + number * TILES_PER_JOB;
+            if job(first..tiles.end.min(first + TILES_PER_JOB)).is_none() {
                 whole.store(false, Relaxed);
             }
         });
         self.vouch(whole.into_inner().then_some(()))
     }
 
-    /// The pass itself: marks the tiles that are not `clean`.
-    fn mark(&self, tiles: Range<usize>, clean: impl Fn(&Tile) -> bool + Sync) -> Result<()> {
-        self.visit(tiles, |tile| {
-            if !clean(tile) {
-                self.dirty.set_aliased(tile.number, true);
-            }
-        })
+    fn visit(&self, tiles: Range<usize>, visit: impl Fn(&Tile) + Sync) -> Result<()> {
+        self.share(tiles, |tiles| self.store.walk(tiles, &visit))
     }
 
     fn runs(&self, group: usize) -> Result<Vec<&[u8]>> {
@@ -152,18 +202,20 @@ impl<K: Kernels> Backend for Host<K> {
         match self.policy {
             Policy::Exact => {
                 let keys = self.keys()?;
-                self.mark(tiles, |tile| {
-                    let (code, digest) =
-                        (self.store.code(tile.number), self.digest(&keys, tile, tile.bytes()));
-                    digest == code.digest && keys.spare(digest, &code.check) == code.spare
-                })?;
+                self.share(tiles, |tiles| self.compare(&keys, tiles))?;
                 if self.dirty.any() {
                     self.mend_dirty(repair, given_up, findings)?;
                 }
             }
             Policy::ZScore => {
-                self.mark(tiles, |tile| {
-                    tile.descriptor.bounds().is_none_or(|b| self.kernels.admits(&b, tile.bytes()))
+                self.visit(tiles, |tile| {
+                    if tile
+                        .descriptor
+                        .bounds()
+                        .is_some_and(|b| !self.kernels.admits(&b, tile.bytes()))
+                    {
+                        self.dirty.set_aliased(tile.number, true);
+                    }
                 })?;
                 for tile in self.dirty.iter_ones() {
                     let tile = self.vouch(self.store.tile(tile))?;

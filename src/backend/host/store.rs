@@ -138,18 +138,17 @@ impl Store {
         found
     }
 
-    fn code_words(&self, tile: usize) -> &[AtomicU64] {
-        &self.words[self.format.codes + tile * CODE_WORDS..][..CODE_WORDS]
+    /// A tile's digest; and its check words in pairs, followed by its spare digest.
+    pub fn code_words(&self, tile: usize) -> (&AtomicU64, &[AtomicU64; CODE_WORDS]) {
+        let codes = self.words[self.format.codes..].as_chunks().0;
+        (&self.words[self.format.digests + tile], &codes[tile])
     }
 
-    #[inline]
     pub fn code(&self, tile: usize) -> Code {
-        let words: [u64; CODE_WORDS] = {
-            let words = self.code_words(tile);
-            std::array::from_fn(|i| words[i].load(Relaxed))
-        };
+        let (digest, words) = self.code_words(tile);
+        let words = words.each_ref().map(|word| word.load(Relaxed));
         Code {
-            digest: self.words[self.format.digests + tile].load(Relaxed),
+            digest: digest.load(Relaxed),
             check: std::array::from_fn(|i| (words[i / 2] >> (32 * (i % 2))) as u32),
             spare: words[CODE_WORDS - 1],
         }
@@ -158,8 +157,9 @@ impl Store {
     pub fn set_code(&self, keys: &Keys, tile: usize, digest: u64, check: &Check) {
         let pairs =
             check.as_chunks().0.iter().map(|&[low, high]| u64::from(low) | u64::from(high) << 32);
-        store(self.code_words(tile), pairs.chain([keys.spare(digest, check)]));
-        self.words[self.format.digests + tile].store(digest, Relaxed);
+        let (first, words) = self.code_words(tile);
+        store(words, pairs.chain([keys.spare(digest, check)]));
+        first.store(digest, Relaxed);
     }
 
     pub fn set_parity(&self, parity: &[u8]) {
