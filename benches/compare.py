@@ -132,7 +132,7 @@ def main() -> None:
     times: dict[str, list[list[float]]] = {name: [] for name, *_ in turns}
     order = random.Random(0)
     for number in range(-WARM_UP, args.rounds):
-        print(f"round {number + 1} of {args.rounds}\r", end="", file=sys.stderr)
+        print(f"{args.rounds - number} rounds to go \r", end="", file=sys.stderr)
         for name, *works in order.sample(turns, len(turns)):
             times[name].append([timed(work, args.device) for work in works])
     print(file=sys.stderr)

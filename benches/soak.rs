@@ -9,7 +9,7 @@ mod real;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::thread::{scope, sleep};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bitmend::{Config, Error, Guarded, internals};
 use clap::Parser;
@@ -33,9 +33,9 @@ struct Args {
     seconds: u64,
     #[arg(long, default_value = "resnet18", value_parser = ["resnet18", "resnet50"])]
     model: String,
-    /// The mean time between strikes, each of one to four flips
-    #[arg(long, value_name = "MILLISECONDS", default_value_t = 200)]
-    interval: u32,
+    /// The mean time between strikes, each of one to four flips [default: four forwards' time]
+    #[arg(long, value_name = "MILLISECONDS")]
+    interval: Option<u32>,
     #[arg(long, default_value_t = 0)]
     seed: u64,
     /// Shows what recheck is for: the soak then fails
@@ -105,7 +105,9 @@ fn main() {
         .unwrap();
     }
     real.assert_clean_forward("before the soak");
+    let began = Instant::now();
     let clean = bytes(&model.forward(&real.photo).unwrap());
+    let interval = args.interval.map_or(4 * began.elapsed(), |ms| Duration::from_millis(ms.into()));
     let start = |weight: &real::Weight| weight.tensor.data_ptr().expose_provenance();
     let weights: Vec<_> = real.weights.iter().map(|w| start(w)..start(w) + w.kept.len()).collect();
     let check_data = [internals::addresses(&internals::check_data(internals::guard(model))[0])];
@@ -118,7 +120,6 @@ fn main() {
         scope.spawn(|| {
             let rng = &mut ChaCha8Rng::seed_from_u64(args.seed);
             while !stop.load(Relaxed) {
-                sleep(Duration::from_millis(args.interval.into()).mul_f64(rng.sample(Exp1)));
                 // The check data is a hundredth of the bytes, so it gets more than its share.
                 let (ranges, count) = match rng.random_ratio(1, 3) {
                     true => (&check_data[..], &counts.check_data_flips),
@@ -128,12 +129,16 @@ fn main() {
                     flip(ranges, rng);
                     count.fetch_add(1, Relaxed);
                 }
+                sleep(interval.mul_f64(rng.sample(Exp1)));
             }
         });
         for _ in 0..PARTS * SAMPLES_PER_PART {
             sleep(Duration::from_secs(args.seconds) / (PARTS * SAMPLES_PER_PART) as u32);
             memory.extend(resident());
         }
+        // On a machine too busy to have shown anything yet, it goes on a while longer.
+        let shown = || counts.clean_answers.load(Relaxed) > 0 && model.stats().repaired > 0;
+        (0..300).take_while(|_| !shown()).for_each(|_| sleep(Duration::from_secs(1)));
         stop.store(true, Relaxed);
     });
 

@@ -24,18 +24,6 @@ pub(crate) fn trials_for(margin: f64, confidence: f64) -> u64 {
     (z(confidence) / (2.0 * margin)).powi(2).ceil() as u64
 }
 
-/// The mean of some samples, and its variance.
-fn mean_and_variance(samples: &[f64]) -> (f64, f64) {
-    // Rounding must not make equal samples look spread out.
-    if samples.iter().all(|&sample| sample == samples[0]) {
-        return (samples[0], 0.0);
-    }
-    let count = samples.len() as f64;
-    let mean = samples.iter().sum::<f64>() / count;
-    let squares: f64 = samples.iter().map(|sample| (sample - mean).powi(2)).sum();
-    (mean, squares / (count - 1.0) / count)
-}
-
 impl Estimate {
     /// Wilson's score interval for a rate seen in `trials` independent trials.
     pub(crate) fn rate(rate: f64, trials: f64, confidence: f64) -> Self {
@@ -46,22 +34,24 @@ impl Estimate {
         Self { value: rate, low, high: if rate == 1.0 { 1.0 } else { centre + half } }
     }
 
-    /// A rate over inputs, from each trial's share of `inputs`. One fault spoils many inputs at
-    /// once, so Wilson's interval is given only as many of them as the spread between the trials
-    /// supports. With no spread, as beside a zero, a trial counts as one.
-    pub(crate) fn clustered_rate(shares: &[f64], inputs: u64, confidence: f64) -> Self {
-        let ((mean, variance), trials) = (mean_and_variance(shares), shares.len() as f64);
-        let effective = if variance > 0.0 { mean * (1.0 - mean) / variance } else { trials };
-        Self::rate(mean, effective.clamp(trials, trials * inputs as f64), confidence)
+    /// The mean of each trial's share of some inputs. Faults spoil all inputs at once or none, so
+    /// the spread in a few trials says little, and the interval is as wide as for a rate.
+    pub(crate) fn mean_share(counts: &[u64], inputs: u64, confidence: f64) -> Self {
+        let (sum, trials) =
+            (counts.iter().map(|&count| count as f64).sum::<f64>(), counts.len() as f64);
+        Self::rate(sum / (trials * inputs as f64), trials, confidence)
     }
 
-    /// Student's interval for the mean of samples that lie between 0 and `most`.
-    pub(crate) fn mean(samples: &[f64], most: f64, confidence: f64) -> Option<Self> {
+    /// Student's interval for the mean of some times.
+    pub(crate) fn mean_time(samples: &[f64], confidence: f64) -> Option<Self> {
         samples.first()?;
-        let (value, variance) = mean_and_variance(samples);
-        let half = StudentsT::new(0.0, 1.0, samples.len() as f64 - 1.0)
-            .map_or(f64::INFINITY, |t| t.inverse_cdf(0.5 + confidence / 2.0) * variance.sqrt());
-        Some(Self { value, low: (value - half).max(0.0), high: (value + half).min(most) })
+        let count = samples.len() as f64;
+        let value = samples.iter().sum::<f64>() / count;
+        let squares: f64 = samples.iter().map(|sample| (sample - value).powi(2)).sum();
+        let half = StudentsT::new(0.0, 1.0, count - 1.0).map_or(f64::INFINITY, |t| {
+            t.inverse_cdf(0.5 + confidence / 2.0) * (squares / (count - 1.0) / count).sqrt()
+        });
+        Some(Self { value, low: (value - half).max(0.0), high: value + half })
     }
 
     /// The median, between the order statistics that hold it with at least this confidence,
@@ -98,28 +88,20 @@ mod tests {
         assert_near(Estimate::rate(81.0 / 263.0, 263.0, 0.95), [0.3080, 0.2553, 0.3662]);
         assert_near(Estimate::rate(0.0, 20.0, 0.95), [0.0, 0.0, 0.1611]);
         assert_near(Estimate::rate(1.0, 29.0, 0.99), [1.0, 0.8138, 1.0]);
-        let mean = Estimate::mean(&[2.0, 4.0, 4.0, 5.0, 7.0], 100.0, 0.95);
+        let mean = Estimate::mean_time(&[2.0, 4.0, 4.0, 5.0, 7.0], 0.95);
         assert_near(mean.unwrap(), [4.4, 2.1444, 6.6556]);
-        assert_eq!(
-            Estimate::mean(&[3.0], 100.0, 0.95).map(|e| [e.low, e.high]),
-            Some([0.0, 100.0])
-        );
+        assert!(Estimate::mean_time(&[3.0], 0.95).unwrap().high.is_infinite());
         assert_eq!([trials_for(0.01, 0.95), trials_for(0.05, 0.99)], [9604, 664]);
     }
 
     #[test]
-    fn inputs_that_fail_together_count_as_one() {
-        let together = [[0.0; 15].as_slice(), &[1.0; 5]].concat();
-        assert_eq!(
-            Estimate::clustered_rate(&together, 200, 0.95),
-            Estimate::rate(0.25, 20.0, 0.95)
-        );
-        assert_eq!(
-            Estimate::clustered_rate(&[0.0; 20], 200, 0.95),
-            Estimate::rate(0.0, 20.0, 0.95)
-        );
-        let apart = Estimate::clustered_rate(&[0.24, 0.26].repeat(10), 200, 0.95);
-        assert_near(apart, [0.25, 0.2368, 0.2637]);
+    fn one_wrong_answer_does_not_lower_the_bound_on_wrong_answers() {
+        let mut changed = [0; 100];
+        let none = Estimate::mean_share(&changed, 200, 0.95);
+        changed[0] = 1;
+        let one = Estimate::mean_share(&changed, 200, 0.95);
+        assert_near(none, [0.0, 0.0, 0.0370]);
+        assert!(one.value == 1.0 / 20_000.0 && one.high > none.high);
     }
 
     #[cfg(feature = "cli")]

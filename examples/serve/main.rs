@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::body::Bytes;
-use axum::extract::State;
+use axum::extract::{DefaultBodyLimit, State};
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::routing::{get, post};
@@ -79,7 +79,7 @@ fn routes(service: Service, faults: bool) -> Router {
         ([(CONTENT_TYPE, metrics::CONTENT_TYPE)], text)
     };
     let router = Router::new()
-        .route("/classify", post(classify))
+        .route("/classify", post(classify).layer(DefaultBodyLimit::max(32 << 20)))
         .route("/health", get(health))
         .route("/metrics", get(metrics));
     if faults { router.route("/inject", post(inject)) } else { router }.with_state(service)

@@ -47,6 +47,11 @@ impl Service {
         let _turn = self.recovering.lock();
         if let Err(Error::Integrity(_)) = self.model.poll() {
             self.model.updating(|vs| vs.load(&self.weights))?;
+            // If only the guard's own tables were lost, the load changed no value, and the guard
+            // cannot tell that it took place.
+            if self.model.poll().is_err() {
+                self.model.reseal()?;
+            }
             self.reloads.fetch_add(1, Relaxed);
             tracing::warn!("reloaded {}", self.weights.display());
         }

@@ -4,6 +4,8 @@ use std::fs;
 
 use bitmend::cli::model::{photos, pretrained};
 
+use bitmend::internals;
+
 use super::*;
 
 #[test]
@@ -11,7 +13,11 @@ fn it_answers_rightly_through_repairs_and_reloads_and_says_when_it_cannot() {
     let folder = tempfile::tempdir().unwrap();
     let (weights, away) = (folder.path().join("model.safetensors"), folder.path().join("away"));
     fs::copy(pretrained("resnet18").unwrap(), &weights).unwrap();
-    let routes = routes(Service::load(&weights, 2).unwrap(), true);
+    let service = Service::load(&weights, 2).unwrap();
+    let tables = internals::check_data(internals::guard(&service.model));
+    // SAFETY: the guard is alive, and has not been resealed.
+    unsafe { bitmend::inject(&tables, &"ber=0.1".parse().unwrap(), 0) }.unwrap();
+    let routes = routes(service, true);
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build().unwrap();
     let listener = runtime.block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).unwrap();
     let address = listener.local_addr().unwrap();
@@ -36,7 +42,7 @@ fn it_answers_rightly_through_repairs_and_reloads_and_says_when_it_cannot() {
 
     let clean = classify();
     assert!(clean.0 == 200 && clean.1.contains("\"class\":967"), "{clean:?}");
-    assert_eq!(call("classify", Some(b"no image")).0, 400);
+    assert_eq!(call("classify", Some(&vec![0; 3 << 20])).0, 400);
     let all_answer_as_before = || {
         std::thread::scope(|scope| {
             (0..4).for_each(|_| drop(scope.spawn(|| assert_eq!(classify(), clean))));
@@ -47,12 +53,12 @@ fn it_answers_rightly_through_repairs_and_reloads_and_says_when_it_cannot() {
         inject("at=conv1.weight[17],bits=30");
         all_answer_as_before();
     }
-    assert_eq!(["repaired", "recurring", "reloads"].map(metric), [2.0, 1.0, 0.0]);
+    assert_eq!(["repaired", "recurring", "reloads"].map(metric), [2.0, 1.0, 1.0]);
 
     inject("burst=1MiB");
     all_answer_as_before();
     assert!(
-        metric("reloads") == 1.0 && metric("unrecoverable") > 50.0 && metric("scan_seconds") > 0.0
+        metric("reloads") == 2.0 && metric("unrecoverable") > 50.0 && metric("scan_seconds") > 0.0
     );
     assert_eq!(call("health", None), (200, "ok\n".into()));
 

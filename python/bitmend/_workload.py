@@ -62,11 +62,14 @@ def _copy(tree: Any, device: torch.device) -> Any:
 
 
 def _classes(output: Any, size: int) -> Tensor:
-    """Each input's top classes: one, or one for each position. NaN scores have none."""
+    """Each input's top classes: one, or one for each position. NaN scores have none.
+
+    With more axes there is no telling which holds the classes.
+    """
     scores = getattr(output, "logits", output)
     if isinstance(output, Mapping):
         scores = output.get("logits")
-    if not (isinstance(scores, Tensor) and scores.dim() > 1 and len(scores) == size):
+    if not (isinstance(scores, Tensor) and scores.dim() in (2, 3) and len(scores) == size):
         found = list(scores.shape) if isinstance(scores, Tensor) else type(output).__name__
         raise TypeError(f"the output ({found}) is not [inputs, classes]; pass compare=")
     if scores.shape[-1] < 2:

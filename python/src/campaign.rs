@@ -59,7 +59,12 @@ impl Model {
         Python::attach(|py| {
             call(self.object.bind(py)).map_err(|error| {
                 let text = error.to_string();
-                if may_blame_faults && error.is_instance_of::<PyException>(py) {
+                // torch's OutOfMemoryError too: it may be another process's doing, and pass.
+                let class = text.split(':').next().unwrap_or_default();
+                if may_blame_faults
+                    && error.is_instance_of::<PyException>(py)
+                    && !class.ends_with("MemoryError")
+                {
                     return Error::Model(text);
                 }
                 *lock(&self.raised) = Some(error);

@@ -102,6 +102,21 @@ def test_a_forward_that_faults_make_fail_is_a_detection(net, batches):
     ] * 2
 
 
+def test_running_out_of_memory_is_no_detection_and_maps_are_no_class_scores(net, batches):
+    calls = []
+
+    def fail_after_the_clean_pass(*_):
+        calls.append(None)
+        if len(calls) == 4:
+            raise torch.cuda.OutOfMemoryError
+
+    net.register_forward_hook(fail_after_the_clean_pass)
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        bitmend.campaign(net, batches, "flips=1", "off", trials=1)
+    with pytest.raises(TypeError, match="pass compare="):
+        bitmend.campaign(net.conv, batches[0][0], "flips=1")
+
+
 def test_ctrl_c_leaves_clean_weights_and_the_campaign_resumes(net, batches, tmp_path):
     kept, calls = snapshot(net), []
     whole = bitmend.campaign(net, batches, FAULTS, trials=4)

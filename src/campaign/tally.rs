@@ -60,11 +60,11 @@ impl Tally {
             [FaultFree, Corrected, Detected, Masked, Silent]
                 .map(|outcome| records.iter().filter(|r| r.outcome == outcome).count() as u64);
         let rate = |count: u64| Estimate::rate(count as f64 / trials, trials, confidence);
-        let samples = |sample: &dyn Fn(&Record) -> Option<f64>| -> Vec<f64> {
-            records.iter().filter_map(|record| sample(record)).collect()
+        let share = |count: fn(&Record) -> u64, of: u64| {
+            let counts: Vec<u64> = records.iter().map(|record| count(record)).collect();
+            Estimate::mean_share(&counts, of, confidence)
         };
-        let changed = samples(&|record| Some(record.changed as f64 / inputs as f64));
-        let correct = samples(&|r| (labelled > 0).then(|| r.correct as f64 / labelled as f64));
+        let times: Vec<f64> = records.iter().filter_map(|record| record.repair_ms).collect();
         Self {
             fault: records[0].fault.clone(),
             policy: records[0].policy.clone(),
@@ -82,9 +82,9 @@ impl Tally {
                 masked: rate(masked),
                 silent: rate(silent),
             },
-            silent_per_image: Estimate::clustered_rate(&changed, inputs, confidence),
-            accuracy: Estimate::mean(&correct, 1.0, confidence),
-            repair_ms: Estimate::mean(&samples(&|r| r.repair_ms), f64::INFINITY, confidence),
+            silent_per_image: share(|record| record.changed, inputs),
+            accuracy: (labelled > 0).then(|| share(|record| record.correct, labelled)),
+            repair_ms: Estimate::mean_time(&times, confidence),
         }
     }
 }

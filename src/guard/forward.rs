@@ -43,9 +43,9 @@ impl Guard {
     /// or captured if the stream is being captured, and is not waited for. Host memory, and a GPU
     /// with no stream named or with live statistics, is scanned and repaired before this returns.
     pub fn begin(&self, streams: &[Stream]) -> Result<Pending> {
-        let mut state = self.state();
-        let start = Instant::now();
-        let (mut outcome, tickets) = state.begin(&self.config, streams)?;
+        let (state, start) = (self.state(), Instant::now());
+        let (mut state, (mut outcome, tickets)) =
+            self.attempt(state, |state| state.begin(&self.config, streams))?;
         let (generation, changes, spent) =
             (state.generation, state.stats.changes(), start.elapsed());
         if tickets.is_empty() {
@@ -67,8 +67,8 @@ impl Guard {
             let start = Instant::now();
             let wait = |(shard, ticket): (usize, Ticket)| Ok((shard, ticket.wait()?));
             let receipts = tickets.into_iter().map(wait).collect::<Result<PerDevice<_>>>()?;
-            let mut state = self.state();
-            let mut judgement = state.finish(&self.config, generation, &receipts)?;
+            let finish = |state: &mut State| state.finish(&self.config, generation, &receipts);
+            let (mut state, mut judgement) = self.attempt(self.state(), finish)?;
             state.stats.time_scan(spent + start.elapsed());
             self.announce(state, &mut judgement.outcome.report);
             report.absorb(judgement.verdict()?);
@@ -88,13 +88,14 @@ impl Guard {
     /// either found by this scan or was counted by an earlier one, and both move the count.
     fn recheck(&self, generation: u64, changes: u64) -> Result<Report> {
         let disturbed = || IntegrityError::new(Cause::Disturbed, Vec::new()).into();
-        let mut state = self.state();
-        if state.seal.is_none() {
+        let state = self.state();
+        if state.seal.is_none() && state.stats.changes() == changes {
             return Ok(Report::CLEAN);
-        } else if state.updating || state.generation != generation {
+        } else if state.active().is_err() || state.generation != generation {
             return Err(disturbed());
         }
-        let mut outcome = state.scan(&self.config, Extent::Whole, true)?;
+        let scan = |state: &mut State| state.scan(&self.config, Extent::Whole, true);
+        let (state, mut outcome) = self.attempt(state, scan)?;
         let moved = state.stats.changes() != changes;
         self.announce(state, &mut outcome.report);
         verdict(outcome).and_then(|report| if moved { Err(disturbed()) } else { Ok(report) })
@@ -250,6 +251,9 @@ impl State {
 
     fn poll(&mut self, config: &Config) -> Result<Judgement> {
         self.active()?;
+        if let Some(error) = &self.tables_lost {
+            return Err(error.clone().into());
+        }
         let mut judgement = Judgement::new(self.marks(config, true));
         self.each_shard(|_, shard, ledger, stats| {
             judgement.hear((shard, ledger, stats), config, |queue, findings| queue.poll(findings))

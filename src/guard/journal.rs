@@ -54,8 +54,16 @@ impl Journal {
     /// Takes in the report of a scan that was allowed to repair, marks its recurring events, and
     /// returns what is to be logged.
     pub fn note(&mut self, report: &mut Report) -> Vec<Line> {
-        for event in report.events.iter_mut().filter(|event| event.tier.is_some()) {
-            event.recurring = self.remember(event);
+        // All are looked up first: a large fault would push its own last visit out of memory.
+        for event in &mut report.events {
+            event.recurring = self.repaired.iter().any(|set| set.contains(&place(event)));
+        }
+        for event in &report.events {
+            if self.repaired[0].len() == REMEMBERED {
+                self.repaired.swap(0, 1);
+                self.repaired[0].clear();
+            }
+            self.repaired[0].insert(place(event));
         }
         let latest = &report.events[report.events.len().saturating_sub(HISTORY)..];
         self.history.drain(..(self.history.len() + latest.len()).saturating_sub(HISTORY));
@@ -83,26 +91,21 @@ impl Journal {
         lines
     }
 
-    /// The line for an error that no caller will see.
+    /// The line for a scan that could not be made.
     pub fn fail(&mut self, error: &Error) -> Option<Line> {
-        self.failures.pass(Instant::now(), "unrecoverable", || format!("cannot scrub: {error}"))
+        self.failures.pass(Instant::now(), "unrecoverable", || format!("cannot scan: {error}"))
     }
 
     /// The weights are new, so any damage is news.
     pub fn resealed(&mut self) {
         self.standing.clear();
     }
+}
 
-    /// True if the element was repaired before.
-    fn remember(&mut self, event: &Event) -> bool {
-        let mut hasher = DefaultHasher::new();
-        (&event.tensor, event.index).hash(&mut hasher);
-        if self.repaired[0].len() == REMEMBERED {
-            self.repaired.swap(0, 1);
-            self.repaired[0].clear();
-        }
-        !self.repaired[0].insert(hasher.finish()) || self.repaired[1].contains(&hasher.finish())
-    }
+fn place(event: &Event) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    (&event.tensor, event.index).hash(&mut hasher);
+    hasher.finish()
 }
 
 fn element(event: &Event) -> String {

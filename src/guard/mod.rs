@@ -65,6 +65,8 @@ struct State {
     ledgers: Vec<Ledger>,
     /// Tensors that went into the current seal damaged.
     marked: BTreeSet<String>,
+    /// The guard's own tables are destroyed, and no whole scan has succeeded since.
+    tables_lost: Option<IntegrityError>,
     stats: Stats,
     journal: Journal,
     scrubbed: scrub::Cursor,
@@ -152,8 +154,8 @@ impl Guard {
     }
 
     fn repair(&self, extent: Extent) -> Result<Report> {
-        let mut state = self.state();
-        let mut outcome = state.scan(&self.config, extent, true)?;
+        let scan = |state: &mut State| state.scan(&self.config, extent, true);
+        let (state, mut outcome) = self.attempt(self.state(), scan)?;
         self.announce(state, &mut outcome.report);
         verdict(outcome)
     }
@@ -247,6 +249,23 @@ impl Guard {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Does some scanning, and logs an error that says that the weights cannot be checked.
+    fn attempt<'a, T>(
+        &self,
+        mut state: MutexGuard<'a, State>,
+        work: impl FnOnce(&mut State) -> Result<T>,
+    ) -> Result<(MutexGuard<'a, State>, T)> {
+        match work(&mut state) {
+            Ok(done) => Ok((state, done)),
+            Err(error) => {
+                let line = matches!(error, Error::Integrity(_)).then(|| state.journal.fail(&error));
+                drop(state);
+                self.tell(&Report::CLEAN, line.flatten().as_slice());
+                Err(error)
+            }
+        }
+    }
+
     /// Completes the report of a scan that repaired, lets go of the state, and tells the user.
     fn announce(&self, mut state: MutexGuard<'_, State>, report: &mut Report) {
         report.detection_delay = state.detection_delay(&self.config);
@@ -316,6 +335,7 @@ impl State {
         self.generation += 1;
         self.scrubbed = scrub::Cursor::default();
         self.journal.resealed();
+        self.tables_lost = None;
         self.marked = marked.into_iter().collect();
         self.ledgers = seal.shards.iter().map(|_| Ledger::default()).collect();
         (self.seal, self.updating) = (Some(seal), false);
@@ -362,6 +382,7 @@ impl State {
             outcome.absorb(scan::scan(shard, ledger, config, extent, repair, stats)?);
             Ok(())
         })?;
+        self.tables_lost.take_if(|_| extent == Extent::Whole || config.scan_fraction == 1.0);
         self.stats.time_scan(start.elapsed());
         Ok(outcome)
     }
@@ -390,7 +411,13 @@ impl State {
         mut visit: impl FnMut(usize, &mut Shard, &mut Ledger, &mut Stats) -> Result<()>,
     ) -> Result<()> {
         let shards = self.seal.iter_mut().flat_map(|seal| &mut seal.shards);
-        (shards.zip(&mut self.ledgers).enumerate())
-            .try_for_each(|(number, (shard, ledger))| visit(number, shard, ledger, &mut self.stats))
+        let visited = (shards.zip(&mut self.ledgers).enumerate()).try_for_each(
+            |(number, (shard, ledger))| visit(number, shard, ledger, &mut self.stats),
+        );
+        // All other damage comes back in a report.
+        if let Err(Error::Integrity(error)) = &visited {
+            self.tables_lost = Some(error.clone());
+        }
+        visited
     }
 }

@@ -39,6 +39,8 @@ pub struct Step {
 pub(super) struct Cursor {
     shard: usize,
     tile: usize,
+    /// The last step saw damage. A reseal clears this, so that no repair follows from the old seal.
+    damaged: bool,
 }
 
 impl State {
@@ -47,15 +49,13 @@ impl State {
         let Some(seal) = self.seal.as_mut().filter(|_| !self.updating) else {
             return Ok((0, false));
         };
-        let Cursor { shard: number, tile } = self.scrubbed;
+        let Cursor { shard: number, tile, .. } = self.scrubbed;
         let shards = seal.shards.len();
         let (shard, ledger) = (&mut seal.shards[number], &self.ledgers[number]);
         let tiles = tile..shard.backend.tiles().min(tile + count);
-        self.scrubbed = if tiles.end == shard.backend.tiles() {
-            Cursor { shard: (number + 1) % shards, tile: 0 }
-        } else {
-            Cursor { shard: number, tile: tiles.end }
-        };
+        let last = tiles.end == shard.backend.tiles();
+        (self.scrubbed.shard, self.scrubbed.tile) =
+            if last { ((number + 1) % shards, 0) } else { (number, tiles.end) };
 
         let mut findings = Findings::default();
         shard.backend.scan(tiles.clone(), false, &ledger.given_up, &mut findings)?;
@@ -80,8 +80,10 @@ impl Guard {
         let start = Instant::now();
         let count = (rate / STEPS_PER_SECOND) as usize / TILE_BYTES;
         // If a look fails, so does the scan that follows, and that is logged.
-        let looked = self.state().look_ahead(count.clamp(1, MAX_STEP_TILES));
-        let (bytes, damaged) = looked.unwrap_or((0, true));
+        let mut state = self.state();
+        let (bytes, damaged) =
+            state.look_ahead(count.clamp(1, MAX_STEP_TILES)).unwrap_or((0, true));
+        state.scrubbed.damaged = damaged;
         let pause = if bytes == 0 { GRACE } else { Duration::from_secs_f64(bytes as f64 / rate) };
         Step { damaged, pause: pause.saturating_sub(start.elapsed()).max(MIN_PAUSE) }
     }
@@ -91,7 +93,7 @@ impl Guard {
     pub(crate) fn scrub_repair(&self) -> impl FnOnce() {
         let mut state = self.state();
         let (mut report, mut lines) = (Report::CLEAN, Vec::new());
-        if state.active().is_ok() {
+        if state.scrubbed.damaged && state.active().is_ok() {
             match state.scan(&self.config, Extent::Whole, true) {
                 Ok(outcome) => {
                     report = outcome.report;

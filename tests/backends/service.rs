@@ -221,3 +221,51 @@ fn options_that_make_no_sense_are_refused() {
     let guard = model.guard(Config::default().scan_fraction(1e-300));
     assert_eq!(guard.scan(true).unwrap().detection_delay, 7, "one tile and the parity's six");
 }
+
+#[test]
+fn a_row_that_fails_again_is_recurring_however_long_it_is() {
+    let model = Model::f32(REFERENCE, &[2 * WORDS]);
+    let guard = model.guard(Config::default());
+    let recurring = [(); 2].map(|()| {
+        model.memory.write(0, &[0; TILE]);
+        guard.scan(true).unwrap().events.iter().any(|event| event.recurring)
+    });
+    assert_eq!(recurring, [false, true]);
+}
+
+#[test]
+fn lost_tables_are_logged_and_fail_a_poll_until_the_next_seal() {
+    for target in tuned_targets() {
+        let (model, (sender, lines)) = (Model::f32(target, &[100]), mpsc::channel());
+        let log = move |line: &internals::Line| sender.send(line.kind).unwrap();
+        let guard = model.guard(internals::with_log(Config::default(), log));
+        let tables = Memory::check_data(target, &guard);
+        tables.write(0, &vec![0; tables.len()]);
+        integrity(forward(&model, &guard, || {}));
+        assert!(!integrity(guard.poll()).retryable && lines.try_recv() == Ok("unrecoverable"));
+        reseal(&model, &guard);
+        assert!(guard.poll().unwrap().clean);
+    }
+}
+
+#[test]
+fn no_repair_follows_from_a_look_at_an_older_seal_and_no_answer_from_a_detached_recheck() {
+    let model = Model::f32(REFERENCE, &[100]);
+    let config = Config::default().scrub_rate(1e9).recheck(true);
+    // SAFETY: the model outlives the guard.
+    let guard =
+        unsafe { internals::guard_without_scrubber(model.regions.clone(), config) }.unwrap();
+    flip_top_exponent_bit(&model, 1);
+    assert!(internals::scrub_step(&guard).damaged);
+    reseal(&model, &guard);
+    flip_top_exponent_bit(&model, 2);
+    internals::scrub_repair(&guard);
+    assert_eq!(guard.stats().repaired, 0);
+
+    let meanwhile = || {
+        flip_top_exponent_bit(&model, 3);
+        guard.scan(true).unwrap();
+        guard.detach();
+    };
+    assert!(integrity(forward(&model, &guard, meanwhile)).retryable);
+}

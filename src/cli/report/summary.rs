@@ -37,7 +37,7 @@ pub(super) fn sentences(results: &Results) -> Vec<String> {
         "{}, {accuracy}. Seed {}. Intervals are at {} confidence, over trials.",
         counted(workload.inputs, "input"),
         plan.seed,
-        percent(plan.confidence)
+        percent(plan.confidence).replace(".0%", "%")
     )];
     if plan.check_data {
         sentences.push("Faults struck the guard's check data too.".into());
@@ -55,9 +55,7 @@ pub(super) fn sentences(results: &Results) -> Vec<String> {
 
 /// A share with its interval; a zero with its upper bound.
 pub(super) fn share(&Estimate { value, low, high }: &Estimate) -> String {
-    if low == high {
-        percent(value)
-    } else if value == 0.0 {
+    if value == 0.0 {
         format!("0 (≤ {})", percent(high))
     } else {
         format!("{} ({}–{})", percent(value), percent(low).trim_end_matches('%'), percent(high))
