@@ -129,6 +129,7 @@ impl Manifest {
     }
 
     /// The clean model's accuracy, if there are labels.
+    #[cfg(feature = "cli")]
     pub(crate) fn clean_accuracy(&self) -> Option<f64> {
         let labelled = self.workload.labelled;
         (labelled > 0).then(|| self.clean_correct as f64 / labelled as f64)
