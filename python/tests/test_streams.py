@@ -30,8 +30,8 @@ class Core:
         if self.verdict:
             raise self.verdict
 
-    def take_events(self):
-        return ()
+    def take_news(self):
+        return [], ()
 
 
 @pytest.fixture
