@@ -75,7 +75,7 @@ pub struct Event {
     pub z: Option<f64>,
     /// The tier that repaired it, or `None` if it was left as found.
     pub tier: Option<Tier>,
-    /// True if this element was repaired before, as one of the last 1,024 or so. Such memory is
+    /// True if this element was repaired before, as one of the last 448 or more. Such memory is
     /// likely to be defective, and should be retired.
     pub recurring: bool,
 }
