@@ -92,7 +92,11 @@ def scale(folder: Path) -> None:
     results = {}
     for gigabytes in (1, 4):
         write_large(model, gigabytes)
-        results[gigabytes] = {name: measure(BITMEND, *args) for name, args in commands.items()}
+        results[gigabytes] = {}
+        for name, args in commands.items():
+            # Those that write nothing are short, and one run of them is easily disturbed.
+            runs = [measure(BITMEND, *args) for _ in range(5 if name in ("audit", "verify") else 1)]
+            results[gigabytes][name] = statistics.median_low(runs)
         subprocess.run(["cmp", model, out], check=True)
         bad.unlink()
         out.unlink()
@@ -101,7 +105,7 @@ def scale(folder: Path) -> None:
         growth = seconds / results[1][name][0]
         report(f"4 GB: {name}, {seconds:.1f} s, over 1 GB's time", growth, "times", 5)
         report(f"4 GB: {name}, heap", heap / 1e6, "MB", HEAP_TARGET / 1e6)
-    verify = median_time(BITMEND, "verify", model)
+    verify = results[4]["verify"][0]
     report("4 GB: verify", 4 / verify, "GB/s", 2, at_least=True)
     report(
         "4 GB: sha256sum / verify",
