@@ -33,11 +33,11 @@ static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn clean_scans_allocate_nothing_repairs_keep_nothing_and_a_forked_child_can_scan() {
-    let weights: Vec<f32> = (0..400_000).map(|i| (i as f32).sin() / 50.0).collect();
-    let regions = vec![Region::new("w", weights.leak().as_mut_ptr().cast(), 400_000, DType::F32)];
+    let mut weights: Vec<f32> = (0..400_000).map(|i| (i as f32).sin() / 50.0).collect();
+    let regions = vec![Region::new("w", weights.as_mut_ptr().cast(), 400_000, DType::F32)];
     let fault = "flips=20,bits=30".parse().unwrap();
     let damage_is_repaired = |guard: &Guard, seed| {
-        // SAFETY: the weights were leaked, and are only reached through the regions.
+        // SAFETY: the weights outlive every guard, and are only reached through the regions.
         unsafe { bitmend::inject(&regions, &fault, seed) }.unwrap();
         guard.scan(true).is_ok_and(|report| report.events.len() == 20)
     };
