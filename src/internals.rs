@@ -1,18 +1,15 @@
 //! Handles for this project's tests, benchmarks and bindings. Nothing here is stable.
 
 use std::ops::Range;
-use std::ptr::with_exposed_provenance_mut;
 
 pub use crate::backend::Engine;
 pub use crate::backend::cpu::Isa;
-use crate::backend::cpu::Team;
-pub use crate::backend::cuda::{CudaDevice, CudaSummary, cuda_summary};
 use crate::backend::memory;
-pub use crate::campaign::{manifest::Manifest, store::Results, trial::Record, trial::Trials};
 pub use crate::checkpoint::fuzz;
 pub use crate::guard::{GRACE, Line, Step};
+pub use crate::machine::{CpuSummary, CudaDevice, CudaSummary, cpu_summary, cuda_summary};
 use crate::seal::Seal;
-use crate::{Config, DType, Damage, Device, Guard, Policy, Region, Report, Result, Update};
+use crate::{Config, Damage, Device, Guard, Policy, Region, Report, Result, Update};
 
 /// Makes `engine` scan host memory.
 pub fn with_engine(mut config: Config, engine: Engine) -> Config {
@@ -48,11 +45,6 @@ pub unsafe fn guard_without_scrubber(regions: Vec<Region>, config: Config) -> Re
     unsafe { Guard::without_scrubber(regions, config) }
 }
 
-/// Checks all that can be checked of a plan without the model.
-pub fn validate_plan(plan: &crate::campaign::Plan, defences: &[String]) -> Result<()> {
-    plan.validate(defences)
-}
-
 /// Looks at the next few tiles.
 pub fn scrub_step(guard: &Guard) -> Step {
     guard.scrub_step()
@@ -76,16 +68,7 @@ pub fn damage_before(update: &Update) -> &[Damage] {
 /// The guard's check data and descriptors on each device, to inject faults into. The regions are
 /// valid until the guard is resealed, detached or dropped; there are none while it is suspended.
 pub fn check_data(guard: &Guard) -> Vec<Region> {
-    let regions = guard.with_seal(|seal| {
-        let regions = seal.shards.iter().map(|shard| {
-            let (addresses, device) = (shard.backend.check_data(), shard.layout.device);
-            let start = with_exposed_provenance_mut(addresses.start);
-            Region::new(format!("(check data on {device})"), start, addresses.len() / 4, DType::U32)
-                .on(device)
-        });
-        Ok(regions.collect())
-    });
-    regions.unwrap_or_default()
+    guard.check_data()
 }
 
 /// Where the digests, the parity and the codes lie in the first device's check data, if it
@@ -112,12 +95,6 @@ pub fn guard(model: &crate::Guarded) -> &Guard {
 /// Notes which process this is, so that a child forked from now on keeps off its thread pools.
 pub fn remember_process() {
     crate::parallel::forked();
-}
-
-/// The part of an injection that lies in the tensors whose names `keep` accepts.
-pub fn part_of(injection: &crate::Injection, keep: impl Fn(&str) -> bool) -> crate::Injection {
-    let changes = injection.changes().iter().filter(|change| keep(&change.tensor));
-    crate::Injection { changes: changes.cloned().collect() }
 }
 
 /// The addresses from a region's first byte to its last.
@@ -153,10 +130,7 @@ pub unsafe fn write(device: Device, address: usize, bytes: &[u8]) -> Result<()> 
 ///
 /// If the guard cannot scan.
 pub fn bare_read(guard: &Guard) -> u64 {
-    let read = guard.with_seal(|seal| {
-        seal.shards.iter_mut().try_fold(0, |sum, shard| Ok(sum ^ shard.backend.bare_read()?))
-    });
-    read.expect("a bare read needs a guard that can scan")
+    guard.bare_read().expect("a bare read needs a guard that can scan")
 }
 
 /// The memory through which captured graphs find the first device's check data, if it is a GPU.
@@ -173,21 +147,4 @@ pub fn enqueue_pass(guard: &Guard, stream: crate::Stream, bare: bool) -> Result<
         // SAFETY: whoever made the `Stream` vouched for it.
         queues.try_for_each(|queue| unsafe { queue.enqueue_pass(stream.handle, bare) })
     })
-}
-
-/// How a guard made now would scan host memory.
-#[derive(Debug, Clone)]
-pub struct CpuSummary {
-    /// The instruction set in use.
-    pub isa: Isa,
-    /// All that this CPU could use.
-    pub available: Vec<Isa>,
-    /// How many threads, and whose.
-    pub threads: String,
-}
-
-/// How a guard made now would scan host memory.
-pub fn cpu_summary() -> CpuSummary {
-    let available = Isa::ALL.into_iter().filter(|isa| isa.is_available()).collect();
-    CpuSummary { isa: Isa::best(), available, threads: Team::find().to_string() }
 }

@@ -8,6 +8,8 @@
 //!   many times over and gives the statistics.
 
 mod backend;
+#[doc(hidden)]
+pub mod binding;
 pub mod campaign;
 mod checkpoint;
 #[cfg(feature = "cli")]
@@ -15,6 +17,8 @@ mod checkpoint;
 pub mod cli;
 mod code;
 mod config;
+#[cfg(all(feature = "cli", feature = "torch"))]
+mod dataset;
 mod device;
 mod dtype;
 mod error;
@@ -23,14 +27,23 @@ mod guard;
 #[doc(hidden)]
 pub mod internals;
 mod interval;
+mod machine;
 mod parallel;
 mod region;
+#[cfg(feature = "cli")]
+mod render;
 mod report;
 mod seal;
 mod stats;
+#[cfg(feature = "cli")]
+#[cfg_attr(not(feature = "torch"), allow(dead_code, reason = "some of it serves only models"))]
+mod terminal;
 mod text;
 #[cfg(feature = "torch")]
 mod torch;
+#[cfg(all(feature = "cli", feature = "torch"))]
+#[doc(hidden)]
+pub mod zoo;
 
 pub use campaign::campaign;
 pub use config::{Config, OnFailure, OnUpdate, Policy, Statistics};

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use bitmend::cli::model::{photos, pretrained};
+use bitmend::zoo::{photos, pretrained};
 
 use bitmend::internals;
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use bitmend::campaign::{Description, Plan, Score, Workload};
-use bitmend::{Error, Region, internals};
+use bitmend::{Error, Region, binding};
 use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::prelude::*;
 
@@ -27,9 +27,7 @@ impl Request {
         let mut plan: Plan = from_json(&self.plan)?;
         plan.shard = self.shard;
         let sized = self.margin.map_or(Ok(()), |margin| plan.size_for(margin));
-        sized
-            .and_then(|()| internals::validate_plan(&plan, &self.defences))
-            .map_err(convert::error)?;
+        sized.and_then(|()| plan.validate(&self.defences)).map_err(convert::error)?;
         Ok(plan)
     }
 }
@@ -107,7 +105,7 @@ unsafe impl Workload for Model {
 
 #[pyclass(frozen, module = "bitmend._native")]
 pub struct Trials {
-    trials: Mutex<internals::Trials<Model>>,
+    trials: Mutex<binding::Trials<Model>>,
     raised: Arc<Mutex<Option<PyErr>>>,
 }
 
@@ -128,7 +126,7 @@ impl Trials {
         let (plan, raised) = (request.plan()?, Arc::default());
         let (regions, description) = (convert::regions(regions)?, from_json(description)?);
         let model = Model { object, regions, description, raised: Arc::clone(&raised) };
-        let trials = py.detach(|| internals::Trials::new(model, &plan, request.folder.as_deref()));
+        let trials = py.detach(|| binding::Trials::new(model, &plan, request.folder.as_deref()));
         Ok(Self { trials: Mutex::new(trials.map_err(|error| reraise(&raised, error))?), raised })
     }
 
@@ -144,7 +142,7 @@ impl Trials {
 
 #[pyclass(module = "bitmend._native")]
 pub struct Results {
-    results: internals::Results,
+    results: binding::Results,
     #[pyo3(get)]
     pending: Vec<u64>,
     bar: Option<indicatif::ProgressBar>,
@@ -155,7 +153,7 @@ impl Results {
     /// `manifests` has one for each worker, and they must agree.
     #[new]
     fn new(manifests: Vec<String>, request: Request) -> PyResult<Self> {
-        let manifests = manifests.iter().map(|text| from_json::<internals::Manifest>(text));
+        let manifests = manifests.iter().map(|text| from_json::<binding::Manifest>(text));
         let mut manifests = manifests.collect::<PyResult<Vec<_>>>()?;
         let manifest =
             manifests.pop().ok_or_else(|| PyValueError::new_err("there is no worker"))?;
@@ -163,14 +161,10 @@ impl Results {
             return Err(PyValueError::new_err(format!("the workers disagree: {why}")));
         }
         let plan = request.plan()?;
-        let results = internals::Results::open(manifest, &plan, request.folder.as_deref());
+        let results = binding::Results::open(manifest, &plan, request.folder.as_deref());
         let results = results.map_err(convert::error)?;
         let pending = results.pending(&plan);
-        Ok(Self {
-            bar: Some(bitmend::cli::progress("trials", pending.len() as u64)),
-            results,
-            pending,
-        })
+        Ok(Self { bar: Some(binding::progress("trials", pending.len() as u64)), results, pending })
     }
 
     fn append(&mut self, records: &str) -> PyResult<()> {
@@ -187,7 +181,7 @@ impl Results {
     /// The tallies and the records as JSON, and the table.
     fn summary(&self) -> PyResult<(String, String, String)> {
         let records: Vec<_> = self.results.records().collect();
-        let text = bitmend::cli::report::text(&self.results);
+        let text = binding::campaign_table(&self.results);
         Ok((to_json(&self.results.tallies())?, to_json(&records)?, text))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use bitmend::internals;
+use bitmend::binding;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
@@ -31,7 +31,7 @@ impl Injection {
 
     /// Undoes the changes to these tensors.
     fn undo(&self, py: Python<'_>, tensors: HashSet<String>) -> PyResult<()> {
-        let part = internals::part_of(&self.0, |tensor| tensors.contains(tensor));
+        let part = binding::part_of(&self.0, |tensor| tensors.contains(tensor));
         // SAFETY: the caller names only tensors whose storage it holds, and has seen not to move.
         unlocked::run(py, || unsafe { part.undo() })
     }

@@ -15,7 +15,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use bitmend::cli::bench::{Plot, Samples};
+use bitmend::binding::{Plot, Samples};
 use pyo3::prelude::*;
 
 /// Runs the `bitmend` command, and returns its exit code.
@@ -38,7 +38,7 @@ fn weights_changed(tensor: String, change: String) -> PyErr {
 /// How many threads scan host memory, and whose they are.
 #[pyfunction]
 fn scan_threads() -> String {
-    bitmend::internals::cpu_summary().threads
+    bitmend::binding::cpu_summary().threads
 }
 
 /// For benchmarks: shows paired timings as `bitmend bench` does.

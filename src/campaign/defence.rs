@@ -1,5 +1,6 @@
 //! A policy of a campaign: what stands between a fault and the forward.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::baselines::{self, Clamp};
@@ -9,7 +10,6 @@ use crate::config::Policy;
 use crate::error::{Error, Result};
 use crate::fault::{Change, Place, Strike};
 use crate::guard::Guard;
-use crate::internals;
 use crate::region::Region;
 
 pub(super) enum Defence {
@@ -40,12 +40,13 @@ impl Sealed {
     ///
     /// As for [`Guard::new`].
     pub unsafe fn new(policy: Policy, weights: &[Region], plan: &Plan) -> Result<Self> {
-        let config = internals::with_seed(plan.config().policy(policy), plan.seed);
+        let mut config = plan.config().policy(policy);
+        config.seed = Some(plan.seed);
         // Injected faults are no news for the operator's log.
-        let config = internals::with_log(config, |_| {});
+        config.on_line = Some(Arc::new(|_| {}));
         // SAFETY: passed on from the caller.
         let guard = unsafe { Guard::new(weights.to_vec(), config)? };
-        let check_data = internals::check_data(&guard);
+        let check_data = guard.check_data();
         // SAFETY: the check data stays where it is, since the guard is never resealed.
         let kept = unsafe { Kept::new(&check_data)? };
         Ok(Self { guard, check_data, kept })

@@ -70,8 +70,9 @@ impl Plan {
         Config::default().threshold(self.threshold).on_failure(self.on_failure)
     }
 
-    /// Checks all that can be checked without the model.
-    pub(crate) fn validate(&self, defences: &[String]) -> Result<()> {
+    /// Checks all that can be checked without the model, given the names of its own defences.
+    #[doc(hidden)]
+    pub fn validate(&self, defences: &[String]) -> Result<()> {
         let invalid = |text: String| Err(Error::Invalid(printable(&text)));
         if self.faults.is_empty() {
             return invalid("a campaign needs a fault, such as ber=1e-9..1e-4 or flips=1".into());

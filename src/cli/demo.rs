@@ -41,9 +41,9 @@ mod with_torch {
     use tch::Tensor;
 
     use super::{Args, Outcome, Output, Result};
-    use crate::cli::model::{Answer, Classifier, check_image, photos};
     use crate::cli::output::{self, Table};
     use crate::text::printable;
+    use crate::zoo::{Answer, Classifier, check_image, photos};
     use crate::{Config, Error, Guarded, Policy};
 
     #[derive(Serialize)]
@@ -80,7 +80,7 @@ mod with_torch {
 
     pub(in crate::cli) fn run(args: Args, out: &Output) -> Result<Outcome> {
         args.images.iter().try_for_each(|image| check_image(image))?;
-        let mut classifier = Classifier::load(&args.model)?;
+        let mut classifier = Classifier::load(&args.model.choice())?;
         let images = if args.images.is_empty() { photos::fetch()? } else { args.images };
         let inputs = images.iter().map(|image| classifier.input(image));
         let inputs = inputs.collect::<Result<Vec<_>>>()?;

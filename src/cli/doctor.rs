@@ -7,8 +7,8 @@ use serde::Serialize;
 use super::Outcome;
 use super::output::{Output, Table};
 use crate::error::Result;
-use crate::internals::{CudaDevice, CudaSummary};
-use crate::{Config, DType, Guard, Region, inject, internals};
+use crate::machine::{self, CudaDevice, CudaSummary};
+use crate::{Config, DType, Guard, Region, inject};
 
 #[derive(clap::Args)]
 pub(super) struct Args {}
@@ -51,7 +51,7 @@ struct SelfTest {
 }
 
 pub(super) fn run(_: Args, out: &Output) -> Result<Outcome> {
-    let cpu = internals::cpu_summary();
+    let cpu = machine::cpu_summary();
     let findings = Findings {
         version: env!("CARGO_PKG_VERSION"),
         platform: format!("{} {}", consts::OS, consts::ARCH),
@@ -60,7 +60,7 @@ pub(super) fn run(_: Args, out: &Output) -> Result<Outcome> {
             available: cpu.available.iter().map(ToString::to_string).collect(),
             threads: cpu.threads,
         },
-        cuda: internals::cuda_summary(),
+        cuda: machine::cuda_summary(),
         torch: torch(),
         self_test: self_test()
             .unwrap_or_else(|error| SelfTest { passed: false, detail: error.to_string() }),
@@ -77,8 +77,8 @@ fn torch() -> Option<Torch> {
 
 #[cfg(feature = "torch")]
 fn torch() -> Option<Torch> {
-    use super::model::{hub, photos};
     use crate::torch::libtorch;
+    use crate::zoo::{hub, photos};
 
     let shown = |path: std::path::PathBuf| path.to_string_lossy().into_owned();
     let (library, cuda) = (libtorch::Library::find(), libtorch::cuda_devices());

@@ -8,12 +8,7 @@ mod demo;
 mod destination;
 mod doctor;
 mod inject;
-#[cfg(feature = "torch")]
-pub mod model;
 mod model_args;
-#[cfg_attr(not(feature = "torch"), allow(dead_code, reason = "some of it serves only models"))]
-mod output;
-mod plot;
 pub mod report;
 mod run;
 mod seal;
@@ -25,9 +20,11 @@ use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{Parser, Subcommand};
 
 use crate::error::{Error, Result};
+pub use crate::terminal::progress;
+use crate::terminal::{self as output, Output};
 use crate::text::printable;
-use output::Output;
-pub use output::progress;
+#[cfg(feature = "torch")]
+pub use crate::zoo as model;
 
 /// Finds and repairs bit flips in a model's weights.
 #[derive(Parser)]

@@ -24,6 +24,18 @@ pub(super) struct ModelArgs {
 
 impl ModelArgs {
     pub(super) const USUAL_MODEL: &str = "resnet50";
+
+    #[cfg(feature = "torch")]
+    pub(super) fn choice(&self) -> crate::zoo::Choice {
+        let dtype = self.dtype.map(|dtype| match dtype {
+            Precision::F32 => crate::DType::F32,
+            Precision::F16 => crate::DType::F16,
+            Precision::Bf16 => crate::DType::BF16,
+            Precision::F64 => crate::DType::F64,
+        });
+        let (model, weights) = (self.model.clone(), self.weights.clone());
+        crate::zoo::Choice { model, weights, device: self.device, dtype }
+    }
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]

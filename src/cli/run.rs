@@ -57,8 +57,8 @@ mod with_torch {
     use serde::Serialize;
 
     use super::{Args, Guarding, Outcome, Output, Result};
-    use crate::cli::model::{Answer, Classifier, check_image};
     use crate::cli::output::{self, Table};
+    use crate::zoo::{Answer, Classifier, check_image};
     use crate::{Config, Error, Guarded, Policy};
 
     #[derive(Serialize)]
@@ -74,7 +74,7 @@ mod with_torch {
     pub(in crate::cli) fn run(args: Args, out: &Output) -> Result<Outcome> {
         let config = config(&args)?;
         args.images.iter().try_for_each(|image| check_image(image))?;
-        let mut classifier = Classifier::load(&args.model)?.guard_with(config)?;
+        let mut classifier = Classifier::load(&args.model.choice())?.guard_with(config)?;
         if let Some(guard) = classifier.guard() {
             let coverage = guard.coverage();
             output::warn_of_suspects(&coverage);

@@ -1,6 +1,7 @@
 //! The guard over regions: its state, scans and updates.
 
 mod forward;
+mod inspect;
 mod journal;
 mod scan;
 mod scrub;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use bitmend::cli::model::{Preprocess, photos, pretrained};
+use bitmend::zoo::{Preprocess, photos, pretrained};
 use bitmend::{Config, Guarded};
 use tch::nn::VarStore;
 use tch::vision::resnet::{resnet18, resnet50};

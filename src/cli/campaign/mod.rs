@@ -1,9 +1,5 @@
 //! `bitmend campaign`: fault-injection trials on an image classifier.
 
-#[cfg(feature = "torch")]
-mod data;
-#[cfg(feature = "torch")]
-mod labels;
 mod settings;
 #[cfg(feature = "torch")]
 mod workload;
@@ -40,13 +36,13 @@ pub(super) use with_torch::run;
 mod with_torch {
     use serde::Serialize;
 
-    use super::data::Data;
     use super::workload::Images;
     use super::{Args, Outcome, Output, Result, Settings};
     use crate::campaign::manifest::Manifest;
     use crate::campaign::trial::{Record, Trials};
     use crate::cli::output::{self, Table};
     use crate::cli::report;
+    use crate::dataset::Data;
     use crate::text::{counted, printable};
     use crate::{Change, Error, campaign};
 

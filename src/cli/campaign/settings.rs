@@ -100,10 +100,10 @@ mod sources {
     use super::Settings;
     use crate::campaign::Plan;
     use crate::campaign::manifest::Manifest;
-    use crate::cli::campaign::labels::read_text;
-    use crate::cli::model::is_built_in;
     use crate::cli::model_args::ModelArgs;
+    use crate::dataset::read_text;
     use crate::error::{Error, Result};
+    use crate::zoo::is_built_in;
 
     impl Settings {
         /// Reads a TOML file whose keys are the flags. Its paths start from its own folder.

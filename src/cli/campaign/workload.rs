@@ -8,15 +8,14 @@ use clap::ValueEnum;
 use sha2::{Digest, Sha256};
 use tch::{Kind, TchError, Tensor};
 
-use super::data::Data;
-use super::labels::Classes;
 use super::settings::Settings;
 use crate::campaign::{Description, Score, Workload};
-use crate::cli::model::{Body, Loaded, Resnet, check_logits, is_built_in};
 use crate::cli::output;
+use crate::dataset::{Classes, Data};
 use crate::error::{Error, Result};
 use crate::region::Region;
 use crate::torch::{catch, regions};
+use crate::zoo::{Body, Loaded, Resnet, check_logits, is_built_in};
 
 pub(super) struct Images {
     model: Loaded,
@@ -39,7 +38,7 @@ struct Batch {
 impl Images {
     pub fn new(settings: &Settings, data: Data) -> Result<Self> {
         let args = settings.model_args();
-        let model = Loaded::new(&args)?;
+        let model = Loaded::new(&args.choice())?;
         let batch = settings.batch.unwrap_or(8) as usize;
         let description = Description {
             model: args.model.file_name().unwrap_or_default().to_string_lossy().into(),

@@ -1,6 +1,6 @@
 //! Published checkpoints, which are downloaded once.
 
-use bitmend::cli::model::{hub, pretrained};
+use bitmend::zoo::{hub, pretrained};
 use bitmend::{Config, Guarded};
 use tch::nn::VarStore;
 

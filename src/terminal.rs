@@ -1,4 +1,4 @@
-//! Everything that the command prints. Results go to stdout, as text or as one JSON document;
+//! Everything that is printed. Results go to stdout, as text or as one JSON document;
 //! progress, warnings and errors go to stderr.
 
 use std::fmt::{self, Display};
@@ -13,18 +13,18 @@ use crate::report::Coverage;
 use crate::text::printable;
 
 /// Where a subcommand's result goes.
-pub(super) struct Output {
+pub(crate) struct Output {
     json: bool,
 }
 
 impl Output {
-    pub(super) fn new(json: bool) -> Self {
+    pub(crate) fn new(json: bool) -> Self {
         Self { json }
     }
 
     /// Prints the result: `document` under `--json`, else `text`, in which the caller has made
     /// users' text printable. A reader that has gone, as in `bitmend ... | head`, is no error.
-    pub(super) fn result<T: Display>(
+    pub(crate) fn result<T: Display>(
         &self,
         document: &impl Serialize,
         text: impl FnOnce() -> T,
@@ -44,20 +44,20 @@ impl Output {
 }
 
 /// Prints one line on stderr. Unlike `eprintln!`, it does not panic if stderr is closed.
-pub(super) fn note(line: impl Display) {
+pub(crate) fn note(line: impl Display) {
     let _ = writeln!(io::stderr(), "{}", printable(&line.to_string()));
 }
 
-pub(super) fn warn(line: impl Display) {
+pub(crate) fn warn(line: impl Display) {
     note(format_args!("warning: {line}"));
 }
 
-pub(super) fn error(line: impl Display) {
+pub(crate) fn error(line: impl Display) {
     note(format_args!("error: {line}"));
 }
 
 /// Warns of each tensor that already looked flipped when it was sealed.
-pub(super) fn warn_of_suspects(coverage: &Coverage) {
+pub(crate) fn warn_of_suspects(coverage: &Coverage) {
     for (tensor, reason) in &coverage.suspects {
         warn(format_args!("{tensor} may have been damaged before it was sealed: {reason}"));
     }
@@ -69,12 +69,12 @@ pub fn progress(label: &str, total: u64) -> ProgressBar {
 }
 
 /// A [`progress`] bar that counts bytes.
-pub(super) fn byte_progress(label: &str, total: u64) -> ProgressBar {
+pub(crate) fn byte_progress(label: &str, total: u64) -> ProgressBar {
     bar(label, total, "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {eta}")
 }
 
 /// Does `work` under a [`byte_progress`] bar, which it advances through its argument.
-pub(super) fn with_bytes<T>(label: &str, total: usize, work: impl FnOnce(Progress<'_>) -> T) -> T {
+pub(crate) fn with_bytes<T>(label: &str, total: usize, work: impl FnOnce(Progress<'_>) -> T) -> T {
     let bar = byte_progress(label, total as u64);
     work(&|done| bar.inc(done as u64))
 }
@@ -87,31 +87,31 @@ fn bar(label: &str, total: u64, template: &str) -> ProgressBar {
 }
 
 /// A size such as `102.44 MB`.
-pub(super) fn bytes(count: u64) -> impl Display {
+pub(crate) fn bytes(count: u64) -> impl Display {
     indicatif::DecimalBytes(count)
 }
 
 /// Text in aligned columns. Cells are made printable.
 #[derive(Default)]
-pub(super) struct Table {
+pub(crate) struct Table {
     rows: Vec<Vec<String>>,
     right_aligned: Vec<usize>,
 }
 
 impl Table {
     /// A table whose first row is `header`. `Table::default()` has none.
-    pub(super) fn new(header: impl IntoIterator<Item: Display>) -> Self {
+    pub(crate) fn new(header: impl IntoIterator<Item: Display>) -> Self {
         let mut table = Self::default();
         table.row(header);
         table
     }
 
     /// Aligns these columns, counted from 0, to the right.
-    pub(super) fn right(self, columns: impl IntoIterator<Item = usize>) -> Self {
+    pub(crate) fn right(self, columns: impl IntoIterator<Item = usize>) -> Self {
         Self { right_aligned: columns.into_iter().collect(), ..self }
     }
 
-    pub(super) fn row(&mut self, cells: impl IntoIterator<Item: Display>) {
+    pub(crate) fn row(&mut self, cells: impl IntoIterator<Item: Display>) {
         self.rows.push(cells.into_iter().map(|cell| printable(&cell.to_string())).collect());
     }
 }

@@ -5,13 +5,13 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use super::plot::{self, Bar};
 use crate::Device;
 use crate::checkpoint::output::{self as files, Overwrite};
-use crate::cli::output::{self, Output, Table};
-use crate::cli::plot::{self, Bar};
 use crate::error::{Error, Result};
-use crate::internals::{cpu_summary, cuda_summary};
 use crate::interval::Estimate;
+use crate::machine::{cpu_summary, cuda_summary};
+use crate::terminal::{self, Output, Table};
 use crate::text::{percent, printable};
 
 const CONFIDENCE: f64 = 0.95;
@@ -19,15 +19,15 @@ const CONFIDENCE: f64 = 0.95;
 /// What a benchmark measured.
 #[derive(Deserialize)]
 pub struct Samples {
-    pub(super) model: String,
-    pub(super) batch: u32,
-    pub(super) device: String,
-    pub(super) variants: Vec<Variant>,
+    pub(crate) model: String,
+    pub(crate) batch: u32,
+    pub(crate) device: String,
+    pub(crate) variants: Vec<Variant>,
 }
 
 /// Each list has one time for each round, in milliseconds.
 #[derive(Default, Deserialize)]
-pub(super) struct Variant {
+pub(crate) struct Variant {
     pub name: String,
     pub forward: Vec<f64>,
     /// The unguarded forward that each one is paired with.
@@ -145,7 +145,7 @@ impl Samples {
         self.show_on(&Output::new(json), plot)
     }
 
-    pub(super) fn show_on(&self, out: &Output, plot: Option<Plot>) -> Result<()> {
+    pub(crate) fn show_on(&self, out: &Output, plot: Option<Plot>) -> Result<()> {
         let rounds = self.variants.first().map_or(0, |variant| variant.forward.len());
         let mut lists =
             self.variants.iter().flat_map(|v| [&v.forward, &v.unguarded, &v.scan, &v.bare_read]);
@@ -197,7 +197,7 @@ impl Document<'_> {
                 percent(row.scan_share_of_forward),
                 format!("{:.1}", row.scan_gb_per_s),
                 format!("{:.2}", row.scan_over_bare_read),
-                output::bytes(row.extra_bytes).to_string(),
+                terminal::bytes(row.extra_bytes).to_string(),
                 row.restores.map(percent).unwrap_or_default(),
             ]);
         }

@@ -13,7 +13,7 @@ use super::preprocess::Preprocess;
 use crate::error::{Error, Result};
 
 #[derive(Default)]
-pub(in crate::cli) struct Card {
+pub(crate) struct Card {
     pub preprocess: Preprocess,
     /// Empty if the files name no classes.
     pub labels: BTreeMap<usize, String>,

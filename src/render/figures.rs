@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use super::plot::{self, Series};
 use super::summary;
 use crate::campaign::store::Results;
 use crate::campaign::trial::{Outcome, Site};
 use crate::campaign::{Estimate, Tally};
-use crate::cli::plot::{self, Series};
 use crate::error::Result;
 
 pub(super) const HEAT_MAP: &str = "heat-map";

@@ -21,13 +21,13 @@ pub(super) const ARCHITECTURES: [Architecture; 5] = [
 ];
 
 #[derive(Debug)]
-pub(in crate::cli) struct Resnet {
+pub(crate) struct Resnet {
     pub stages: Vec<Stage>,
 }
 
 /// The stem, one residual block, the pooling or the head.
 #[derive(Debug)]
-pub(in crate::cli) struct Stage {
+pub(crate) struct Stage {
     /// How the names of its tensors begin.
     prefixes: Vec<String>,
     pub module: Box<dyn ModuleT>,

@@ -16,7 +16,7 @@ fn home() -> Result<PathBuf> {
 }
 
 /// The folder that holds the downloads.
-pub(in crate::cli) fn cache() -> Result<PathBuf> {
+pub(crate) fn cache() -> Result<PathBuf> {
     let chosen = path_variable("HF_HUB_CACHE").or_else(|| path_variable("HUGGINGFACE_HUB_CACHE"));
     chosen.map_or_else(|| Ok(home()?.join("hub")), Ok)
 }

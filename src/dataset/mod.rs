@@ -1,23 +1,26 @@
 //! Finds a campaign's images and their labels: in a flat folder, in a folder for each class, or
 //! through a `labels.csv`.
 
+mod labels;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
 
 use unicode_normalization::UnicodeNormalization;
 use walkdir::WalkDir;
 
-use super::labels::{self, Classes, Row};
-use crate::cli::model::check_image;
-use crate::cli::output;
+use self::labels::Row;
+pub(crate) use self::labels::{Classes, read_text};
 use crate::error::{Error, Result};
+use crate::terminal;
 use crate::text::counted;
+use crate::zoo::check_image;
 
 /// A file with one of these extensions is meant as an image, whether or not it can be read.
 const EXTENSIONS: [&str; 12] =
     ["avif", "bmp", "gif", "heic", "jfif", "jpeg", "jpg", "png", "ppm", "tif", "tiff", "webp"];
 
-pub(super) struct Data {
+pub(crate) struct Data {
     folder: PathBuf,
     /// Each image's path from the folder, in order, and its label.
     images: BTreeMap<PathBuf, Option<Label>>,
@@ -78,7 +81,7 @@ impl Data {
         }
         if let Some(first) = strays.first().filter(|_| !self.images.is_empty()) {
             let (count, first) = (counted(strays.len(), "other file"), first.display());
-            output::note(format_args!("ignoring {count}, such as {first}"));
+            terminal::note(format_args!("ignoring {count}, such as {first}"));
         }
         Ok(())
     }
@@ -126,7 +129,7 @@ impl Data {
             // As torchvision numbers them.
             (Some(_), None) if texts.len() == classes.count => texts.into_iter().zip(0..).collect(),
             (Some(Label { text, .. }), None) => {
-                output::warn(format_args!(
+                terminal::warn(format_args!(
                     "going on without labels: the folder `{text}` is none of the model's {} classes",
                     classes.count
                 ));

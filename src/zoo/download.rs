@@ -16,8 +16,8 @@ use ureq::http::Response;
 use ureq::tls::{Certificate, TlsConfig};
 use ureq::{Agent, Body};
 
-use crate::cli::output;
 use crate::error::{Error, Result};
+use crate::terminal;
 
 /// An environment variable, unless it is unset or empty.
 pub(super) fn variable(name: &str) -> Option<String> {
@@ -101,11 +101,11 @@ pub(super) fn receive(
 ) -> Result<NamedTempFile> {
     let mut file = draft(folder)?;
     let size = response.body().content_length().unwrap_or(0);
-    output::note(match size {
+    terminal::note(match size {
         0 => format!("downloading {label}"),
-        _ => format!("downloading {label} ({})", output::bytes(size)),
+        _ => format!("downloading {label} ({})", terminal::bytes(size)),
     });
-    let bar = output::byte_progress("", size);
+    let bar = terminal::byte_progress("", size);
     let mut body = bar.wrap_read(response.into_body().into_reader());
     let (mut hash, mut buffer) = (Sha256::new(), vec![0; 1 << 18]);
     loop {

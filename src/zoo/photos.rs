@@ -10,8 +10,8 @@ use std::process::{Command, Stdio};
 use sha2::{Digest, Sha256};
 
 use super::download;
-use crate::cli::output;
 use crate::error::{Error, Result};
+use crate::terminal;
 use crate::text::printable;
 use crate::torch::libtorch::Library;
 
@@ -26,7 +26,7 @@ const WHEEL: &str =
 const WHEEL_SHA256: &str = "24cc986e1f4187a12aa319f777b36008764e856e5013666a4a83f8df083c2641";
 
 /// The folder that holds the photos.
-pub(in crate::cli) fn cache() -> Result<PathBuf> {
+pub(crate) fn cache() -> Result<PathBuf> {
     Ok(download::cache_home()?.join("bitmend/photos"))
 }
 
@@ -45,7 +45,7 @@ pub fn fetch() -> Result<Vec<PathBuf>> {
 }
 
 fn wheel() -> Result<Vec<u8>> {
-    output::note("downloading scikit-image's photos with pip (15 MB)");
+    terminal::note("downloading scikit-image's photos with pip (15 MB)");
     let folder = tempfile::tempdir().map_err(failed)?;
     let python = python_with_pip().ok_or_else(|| failed("no Python with pip was found"))?;
     let mut pip = Command::new(python);

@@ -1,14 +1,12 @@
 //! `bitmend bench`: what each policy adds to a forward of the Rust path.
 
-mod overhead;
-
 use std::path::PathBuf;
 
-pub use self::overhead::{Plot, Samples};
 use super::Outcome;
 use super::model_args::ModelArgs;
 use super::output::Output;
 use crate::error::Result;
+pub use crate::render::overhead::{Plot, Samples};
 
 #[derive(clap::Args)]
 #[cfg_attr(not(feature = "torch"), allow(dead_code))]
@@ -46,11 +44,11 @@ mod with_torch {
 
     use tch::Tensor;
 
-    use super::overhead::Variant;
     use super::{Args, Outcome, Output, Plot, Result, Samples};
-    use crate::cli::model::Classifier;
     use crate::cli::output;
-    use crate::{Config, Device, Guarded, Policy, internals};
+    use crate::render::overhead::Variant;
+    use crate::zoo::Classifier;
+    use crate::{Config, Device, Guarded, Policy};
 
     const WARM_UP_ROUNDS: u32 = 2;
 
@@ -67,7 +65,7 @@ mod with_torch {
 
         let mut subjects = Vec::new();
         for (name, config) in configs {
-            let classifier = Classifier::load(&args.model)?.guard_with(Some(config))?;
+            let classifier = Classifier::load(&args.model.choice())?.guard_with(Some(config))?;
             subjects.push((classifier, Variant { name, ..Variant::default() }));
         }
         let input = subjects[0].0.noise(args.batch.into())?;
@@ -113,10 +111,7 @@ mod with_torch {
     ) -> Result<[f64; 4]> {
         let works: [&dyn Fn() -> Result<()>; 4] = [
             &|| model.unguarded_forward(input).map(drop),
-            &|| {
-                internals::bare_read(model.core());
-                Ok(())
-            },
+            &|| model.core().bare_read().map(drop),
             &|| model.forward(input).map(drop),
             &|| model.scan(true).map(drop),
         ];

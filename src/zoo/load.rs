@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use tch::nn::VarStore;
 use tch::{CModule, Kind, Tensor};
@@ -11,14 +11,25 @@ use super::card::Card;
 use super::pretrained;
 use super::resnet::{ARCHITECTURES, Architecture, Resnet};
 use crate::checkpoint::{Checkpoint, names};
-use crate::cli::model_args::{ModelArgs, Precision};
+use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::text::printable;
 use crate::torch::{Network, catch, libtorch};
 
+/// Which model to load, and how.
+pub(crate) struct Choice {
+    /// A ResNet's name, or a file.
+    pub model: PathBuf,
+    /// A ResNet's weights, if not the pretrained ones.
+    pub weights: Option<PathBuf>,
+    pub device: Device,
+    /// The type to convert the weights to.
+    pub dtype: Option<DType>,
+}
+
 /// A model, and what is needed to feed it.
-pub(in crate::cli) struct Loaded {
+pub(crate) struct Loaded {
     pub body: Body,
     pub card: Card,
     pub device: tch::Device,
@@ -26,7 +37,7 @@ pub(in crate::cli) struct Loaded {
     pub kind: Kind,
 }
 
-pub(in crate::cli) enum Body {
+pub(crate) enum Body {
     Resnet(Resnet, VarStore),
     Script(Network),
 }
@@ -40,7 +51,7 @@ impl Body {
 }
 
 /// Whether `--model` names a ResNet rather than a file.
-pub(in crate::cli) fn is_built_in(model: &Path) -> bool {
+pub(crate) fn is_built_in(model: &Path) -> bool {
     architecture(model).is_some()
 }
 
@@ -49,16 +60,11 @@ fn architecture(model: &Path) -> Option<Architecture> {
 }
 
 impl Loaded {
-    pub fn new(args: &ModelArgs) -> Result<Self> {
-        let device = libtorch::open(args.device)?;
-        let kind = args.dtype.map(|dtype| match dtype {
-            Precision::F32 => Kind::Float,
-            Precision::F16 => Kind::Half,
-            Precision::Bf16 => Kind::BFloat16,
-            Precision::F64 => Kind::Double,
-        });
-        let model = args.model.as_path();
-        let (body, card) = match (architecture(model), &args.weights) {
+    pub fn new(choice: &Choice) -> Result<Self> {
+        let device = libtorch::open(choice.device)?;
+        let kind = choice.dtype.and_then(float_kind);
+        let model = choice.model.as_path();
+        let (body, card) = match (architecture(model), &choice.weights) {
             (Some(architecture), weights) => {
                 let file = weights.clone().map_or_else(|| pretrained(architecture.name), Ok)?;
                 let body = resnet(architecture, &file, device, kind.unwrap_or(Kind::Float))?;
@@ -81,6 +87,16 @@ impl Loaded {
         let floats = body.store().variables().into_values().filter(Tensor::is_floating_point);
         let own_kind = floats.max_by_key(Tensor::numel).map(|tensor| tensor.kind());
         Ok(Self { body, card, device, kind: kind.or(own_kind).unwrap_or(Kind::Float) })
+    }
+}
+
+fn float_kind(dtype: DType) -> Option<Kind> {
+    match dtype {
+        DType::F16 => Some(Kind::Half),
+        DType::BF16 => Some(Kind::BFloat16),
+        DType::F32 => Some(Kind::Float),
+        DType::F64 => Some(Kind::Double),
+        _ => None,
     }
 }
 
@@ -116,13 +132,8 @@ fn resnet(
         if !found.iter().map(|&size| size as i64).eq(needed.iter().copied()) {
             return Err(misfit(format!("{key} has shape {found:?}, not {needed:?}")));
         }
-        let kind = match tensor.layout.dtype {
-            DType::F16 => Kind::Half,
-            DType::BF16 => Kind::BFloat16,
-            DType::F32 => Kind::Float,
-            DType::F64 => Kind::Double,
-            _ => return Err(misfit(format!("{key} is {}, not a plain float", tensor.type_name))),
-        };
+        let kind = float_kind(tensor.layout.dtype)
+            .ok_or_else(|| misfit(format!("{key} is {}, not a plain float", tensor.type_name)))?;
         variable.f_copy_(&Tensor::f_from_data_size(
             &checkpoint.elements(tensor),
             &needed,

@@ -38,13 +38,13 @@ impl Preprocess {
     }
 
     /// The same before it is normalised: bytes, which take a quarter of the memory.
-    pub(in crate::cli) fn pixels(&self, path: &Path) -> Result<Tensor> {
+    pub(crate) fn pixels(&self, path: &Path) -> Result<Tensor> {
         let image = decode(path)?;
         self.crop(&image).map_err(|error| Error::file(path, Error::from(error)))
     }
 
     /// The pixels of a black image.
-    pub(in crate::cli) fn blank(&self) -> Result<Tensor, TchError> {
+    pub(crate) fn blank(&self) -> Result<Tensor, TchError> {
         Tensor::f_zeros([1, 3, self.size.into(), self.size.into()], (Kind::Uint8, tch::Device::Cpu))
     }
 
@@ -68,7 +68,7 @@ impl Preprocess {
         centre(&resized, [self.size.into(); 2])?.f_contiguous()
     }
 
-    pub(in crate::cli) fn normalise(&self, pixels: &Tensor) -> Result<Tensor, TchError> {
+    pub(crate) fn normalise(&self, pixels: &Tensor) -> Result<Tensor, TchError> {
         let per_channel = |values: &[f32]| {
             Tensor::f_from_slice(values)?.f_view([1, 3, 1, 1])?.f_to_device(pixels.device())
         };
@@ -92,7 +92,7 @@ fn centre(image: &Tensor, [height, width]: [i64; 2]) -> Result<Tensor, TchError>
 }
 
 /// Reads only an image's header, to refuse a wrong file before any long work.
-pub(in crate::cli) fn check_image(path: &Path) -> Result<()> {
+pub(crate) fn check_image(path: &Path) -> Result<()> {
     open(path).map(drop)
 }
 

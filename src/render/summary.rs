@@ -2,7 +2,7 @@
 
 use crate::campaign::store::Results;
 use crate::campaign::{Estimate, Tally};
-use crate::cli::output::Table;
+use crate::terminal::Table;
 use crate::text::{counted, percent, printable};
 
 pub(super) const HEADER: [&str; 13] = [

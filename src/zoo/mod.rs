@@ -1,4 +1,4 @@
-//! The image classifier that `--model`, `--weights`, `--device` and `--dtype` describe.
+//! The model zoo: image classifiers by name or from a file, their downloads, and their inputs.
 
 mod card;
 mod download;
@@ -15,21 +15,20 @@ use std::path::Path;
 use serde::Serialize;
 use tch::{Kind, Tensor};
 
-pub(super) use load::{Body, Loaded, is_built_in};
+pub(crate) use load::{Body, Choice, Loaded, is_built_in};
 pub use preprocess::Preprocess;
-pub(super) use preprocess::check_image;
-pub(super) use resnet::Resnet;
+pub(crate) use preprocess::check_image;
+pub(crate) use resnet::Resnet;
 
-use super::model_args::ModelArgs;
-use super::output;
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::fault::{Fault, Injection};
+use crate::terminal;
 use crate::torch::{Guarded, Network};
 use card::Card;
 
 /// A model, with or without a guard, and what is needed to feed it and read its answers.
-pub(super) struct Classifier {
+pub(crate) struct Classifier {
     subject: Subject,
     card: Card,
     imagenet_labels: OnceCell<BTreeMap<usize, String>>,
@@ -44,17 +43,17 @@ enum Subject {
 
 /// The likeliest class of one image.
 #[derive(Serialize)]
-pub(super) struct Answer {
-    pub(super) path: String,
-    pub(super) class: usize,
-    pub(super) label: String,
+pub(crate) struct Answer {
+    pub(crate) path: String,
+    pub(crate) class: usize,
+    pub(crate) label: String,
     /// The class's probability; NaN, which JSON spells `null`, if the model's output is no number.
-    pub(super) score: f64,
+    pub(crate) score: f64,
 }
 
 impl Answer {
     /// The first of the class's names, and its probability.
-    pub(super) fn summary(&self) -> String {
+    pub(crate) fn summary(&self) -> String {
         if self.score.is_nan() {
             return "NaN".into();
         }
@@ -65,8 +64,8 @@ impl Answer {
 
 impl Classifier {
     /// Loads the model, unguarded.
-    pub(super) fn load(args: &ModelArgs) -> Result<Self> {
-        let Loaded { body, card, device, kind } = Loaded::new(args)?;
+    pub(crate) fn load(choice: &Choice) -> Result<Self> {
+        let Loaded { body, card, device, kind } = Loaded::new(choice)?;
         let subject = Subject::Plain(match body {
             Body::Resnet(resnet, store) => Network::new(resnet, store),
             Body::Script(network) => network,
@@ -75,7 +74,7 @@ impl Classifier {
     }
 
     /// Drops the present guard, if any, and with a `config` seals the weights as they are now.
-    pub(super) fn guard_with(self, config: Option<Config>) -> Result<Self> {
+    pub(crate) fn guard_with(self, config: Option<Config>) -> Result<Self> {
         let network = match self.subject {
             Subject::Plain(network) => network,
             Subject::Guarded(guarded) => guarded.into_network(),
@@ -87,14 +86,14 @@ impl Classifier {
         Ok(Self { subject, ..self })
     }
 
-    pub(super) fn guard(&self) -> Option<&Guarded> {
+    pub(crate) fn guard(&self) -> Option<&Guarded> {
         match &self.subject {
             Subject::Plain(_) => None,
             Subject::Guarded(guarded) => Some(guarded),
         }
     }
 
-    pub(super) fn inject(&mut self, fault: &Fault, seed: u64) -> Result<Injection> {
+    pub(crate) fn inject(&mut self, fault: &Fault, seed: u64) -> Result<Injection> {
         match &mut self.subject {
             Subject::Plain(network) => network.inject(fault, seed),
             Subject::Guarded(guarded) => guarded.inject(fault, seed),
@@ -102,13 +101,13 @@ impl Classifier {
     }
 
     /// The image as a batch of one, ready for [`Self::logits`].
-    pub(super) fn input(&self, image: &Path) -> Result<Tensor> {
+    pub(crate) fn input(&self, image: &Path) -> Result<Tensor> {
         let input = self.card.preprocess.load(image)?;
         Ok(input.f_to_device_(self.device, self.kind, false, false)?)
     }
 
     /// One row of logits for each image of the batch, on the CPU.
-    pub(super) fn logits(&self, batch: &Tensor) -> Result<Tensor> {
+    pub(crate) fn logits(&self, batch: &Tensor) -> Result<Tensor> {
         let logits = match &self.subject {
             Subject::Plain(network) => network.forward(batch),
             Subject::Guarded(guarded) => match guarded.forward(batch) {
@@ -121,13 +120,13 @@ impl Classifier {
     }
 
     /// A batch of noise in the shape that the model takes.
-    pub(super) fn noise(&self, images: i64) -> Result<Tensor> {
+    pub(crate) fn noise(&self, images: i64) -> Result<Tensor> {
         let side = i64::from(self.card.preprocess.size);
         Ok(Tensor::f_randn([images, 3, side, side], (self.kind, self.device))?)
     }
 
     /// Reads the answer from one image's logits.
-    pub(super) fn answer(&self, image: &Path, logits: &Tensor) -> Result<Answer> {
+    pub(crate) fn answer(&self, image: &Path, logits: &Tensor) -> Result<Answer> {
         let scores = logits.f_flatten(0, -1)?.f_softmax(0, Kind::Double)?;
         let class = scores.f_argmax(0, false)?.f_int64_value(&[])?;
         Ok(Answer {
@@ -143,7 +142,7 @@ impl Classifier {
         if labels.is_empty() && classes == 1000 {
             labels = self.imagenet_labels.get_or_init(|| {
                 card::imagenet_labels()
-                    .inspect_err(|error| output::warn(format_args!("no class names: {error}")))
+                    .inspect_err(|error| terminal::warn(format_args!("no class names: {error}")))
                     .unwrap_or_default()
             });
         }
@@ -152,7 +151,7 @@ impl Classifier {
 }
 
 /// Refuses an output that is not one row of scores for each image of the batch.
-pub(super) fn check_logits(logits: Tensor, batch: &Tensor) -> Result<Tensor> {
+pub(crate) fn check_logits(logits: Tensor, batch: &Tensor) -> Result<Tensor> {
     match logits.size()[..] {
         [rows, classes] if classes > 0 && rows == batch.size()[0] => Ok(logits),
         ref shape => Err(Error::Model(format!(

@@ -15,20 +15,20 @@ const LABEL_COLUMNS: [&str; 6] = ["label", "labels", "class", "classid", "classi
 const SYNSETS: &str = include_str!("synsets.txt");
 
 /// A text file in the encoding that its mark names, or else UTF-8, or else Excel's usual one.
-pub(super) fn read_text(file: &Path) -> Result<String> {
+pub(crate) fn read_text(file: &Path) -> Result<String> {
     let bytes = std::fs::read(file).map_err(|error| Error::file(file, error))?;
     let unmarked = if std::str::from_utf8(&bytes).is_ok() { UTF_8 } else { WINDOWS_1252 };
     Ok(unmarked.decode(&bytes).0.into_owned())
 }
 
-pub(super) struct Row {
+pub(crate) struct Row {
     pub line: u64,
     pub file: String,
     /// Empty if the image has none.
     pub label: String,
 }
 
-pub(super) fn read_rows(file: &Path) -> Result<Vec<Row>> {
+pub(crate) fn read_rows(file: &Path) -> Result<Vec<Row>> {
     let text = read_text(file)?.replace("\r\n", "\n").replace('\r', "\n");
     let tables = b",;\t|".map(|delimiter| table(&text, delimiter));
     // Anything above the header is a title.
@@ -79,7 +79,7 @@ fn columns(cells: &[String]) -> Option<[usize; 2]> {
 }
 
 /// The classes of one model.
-pub(super) struct Classes {
+pub(crate) struct Classes {
     pub count: usize,
     /// `None` for a name that several classes have.
     names: HashMap<String, Option<usize>>,

@@ -1,22 +1,18 @@
 //! `bitmend report`: campaigns' results on the terminal, and as HTML, CSV and SVG.
 
-mod figures;
-mod page;
-mod sheet;
-mod summary;
-
 use std::path::PathBuf;
 
 use serde::Serialize;
 
-pub use self::summary::text;
 use super::Outcome;
 use super::output::{self, Output};
 use crate::campaign::Tally;
 use crate::campaign::manifest::Manifest;
 use crate::campaign::store::Results;
 use crate::checkpoint::output::{self as files, Overwrite};
-use crate::error::{Error, Result};
+use crate::error::Result;
+use crate::render;
+pub use crate::render::text;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -34,21 +30,7 @@ pub(super) struct Args {
 pub(super) fn run(args: Args, out: &Output) -> Result<Outcome> {
     let campaigns = Results::read(&args.folders)?;
     if let Some(page) = args.output {
-        let extension = page.extension().unwrap_or_default().to_ascii_lowercase();
-        if extension != "html" && extension != "htm" {
-            let why = "name the page, such as report.html; the CSV and SVG files go beside it";
-            return Err(Error::file(page, why));
-        }
-        let figures = campaigns.iter().map(figures::draw).collect::<Result<Vec<_>>>()?;
-        let mut contents = vec![
-            (page.clone(), page::html(&campaigns, &figures)),
-            (page.with_extension("csv"), sheet::csv(&campaigns)),
-        ];
-        for (number, figure) in figures.into_iter().flatten().enumerate() {
-            let mut name = page.file_stem().unwrap_or_default().to_owned();
-            name.push(format!("-{}-{}.svg", number + 1, figure.name));
-            contents.push((page.with_file_name(name), figure.svg));
-        }
+        let contents = render::files(&campaigns, &page)?;
         let overwrite = Overwrite { force: args.force, inputs: Vec::new() };
         let start = |(path, text): &(PathBuf, String)| {
             let mut file = overwrite.file(path)?;
