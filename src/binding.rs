@@ -1,11 +1,15 @@
 //! What a binding for another language needs beyond the users' interface. It changes in step with
 //! the Python package.
 
+use std::ops::Range;
+
 pub use crate::campaign::manifest::Manifest;
 pub use crate::campaign::store::Results;
 pub use crate::campaign::trial::{Record, Trials};
+use crate::dtype::DType;
 use crate::fault::Injection;
 pub use crate::machine::cpu_summary;
+use crate::region::Region;
 #[cfg(feature = "cli")]
 pub use crate::render::overhead::{Plot, Samples};
 #[cfg(feature = "cli")]
@@ -17,4 +21,9 @@ pub use crate::terminal::progress;
 pub fn part_of(injection: &Injection, keep: impl Fn(&str) -> bool) -> Injection {
     let changes = injection.changes().iter().filter(|change| keep(&change.tensor));
     Injection { changes: changes.cloned().collect() }
+}
+
+/// The addresses from a region's first byte to its last, and the type of its elements.
+pub fn memory_of(region: &Region) -> (Range<usize>, DType) {
+    (region.extent(), region.dtype)
 }

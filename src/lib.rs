@@ -17,7 +17,7 @@ mod checkpoint;
 pub mod cli;
 mod code;
 mod config;
-#[cfg(all(feature = "cli", feature = "torch"))]
+#[cfg(all(feature = "cli", feature = "models"))]
 mod dataset;
 mod device;
 mod dtype;
@@ -28,6 +28,8 @@ mod guard;
 pub mod internals;
 mod interval;
 mod machine;
+#[cfg(feature = "onnx")]
+pub mod onnx;
 mod parallel;
 mod region;
 #[cfg(feature = "cli")]
@@ -36,12 +38,12 @@ mod report;
 mod seal;
 mod stats;
 #[cfg(feature = "cli")]
-#[cfg_attr(not(feature = "torch"), allow(dead_code, reason = "some of it serves only models"))]
+#[cfg_attr(not(feature = "models"), allow(dead_code, reason = "some of it serves only models"))]
 mod terminal;
 mod text;
 #[cfg(feature = "torch")]
 mod torch;
-#[cfg(all(feature = "cli", feature = "torch"))]
+#[cfg(all(feature = "cli", feature = "models"))]
 #[doc(hidden)]
 pub mod zoo;
 

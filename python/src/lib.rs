@@ -7,6 +7,7 @@ mod campaign;
 mod convert;
 mod guard;
 mod inject;
+mod onnx;
 mod unlocked;
 mod watch;
 
@@ -66,6 +67,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<guard::Pending>()?;
     module.add_class::<guard::Update>()?;
     module.add_class::<inject::Injection>()?;
+    module.add_class::<onnx::OnnxEngine>()?;
+    module.add_class::<onnx::OnnxOutput>()?;
     module.add_class::<watch::Watch>()?;
     module.add_function(wrap_pyfunction!(campaign::check_request, module)?)?;
     module.add_function(wrap_pyfunction!(show_overhead, module)?)?;

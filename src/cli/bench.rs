@@ -9,7 +9,7 @@ use crate::error::Result;
 pub use crate::render::overhead::{Plot, Samples};
 
 #[derive(clap::Args)]
-#[cfg_attr(not(feature = "torch"), allow(dead_code))]
+#[cfg_attr(not(feature = "models"), allow(dead_code))]
 pub(super) struct Args {
     #[command(flatten)]
     model: ModelArgs,
@@ -30,29 +30,28 @@ pub(super) struct Args {
     force: bool,
 }
 
-#[cfg(not(feature = "torch"))]
+#[cfg(not(feature = "models"))]
 pub(super) fn run(_: Args, _: &Output) -> Result<Outcome> {
     Err(super::model_args::needs_torch("bench"))
 }
 
-#[cfg(feature = "torch")]
-pub(super) use with_torch::run;
+#[cfg(feature = "models")]
+pub(super) use with_models::run;
 
-#[cfg(feature = "torch")]
-mod with_torch {
+#[cfg(feature = "models")]
+mod with_models {
     use std::time::Instant;
-
-    use tch::Tensor;
 
     use super::{Args, Outcome, Output, Plot, Result, Samples};
     use crate::cli::output;
     use crate::render::overhead::Variant;
-    use crate::zoo::Classifier;
-    use crate::{Config, Device, Guarded, Policy};
+    use crate::zoo::{Timed, Work};
+    use crate::{Config, Policy};
 
     const WARM_UP_ROUNDS: u32 = 2;
 
     pub(in crate::cli) fn run(args: Args, out: &Output) -> Result<Outcome> {
+        let choice = args.model.choice("bench")?;
         let mut configs = vec![
             ("zscore".to_owned(), Config::default().policy(Policy::ZScore)),
             ("exact".to_owned(), Config::default()),
@@ -65,15 +64,15 @@ mod with_torch {
 
         let mut subjects = Vec::new();
         for (name, config) in configs {
-            let classifier = Classifier::load(&args.model.choice())?.guard_with(Some(config))?;
-            subjects.push((classifier, Variant { name, ..Variant::default() }));
+            subjects.push((
+                choice.benchmark(config, args.batch)?,
+                Variant { name, ..Variant::default() },
+            ));
         }
-        let input = subjects[0].0.noise(args.batch.into())?;
         let bar = output::progress("measuring", u64::from(WARM_UP_ROUNDS) + u64::from(args.rounds));
         for round in bar.wrap_iter(0..args.rounds.saturating_add(WARM_UP_ROUNDS)) {
-            for (classifier, variant) in &mut subjects {
-                let model = classifier.guard().expect("each has a guard");
-                let times = measure(model, &input, args.model.device, round % 2 == 0)?;
+            for (model, variant) in &mut subjects {
+                let times = measure(model.as_ref(), round % 2 == 0)?;
                 let Variant { unguarded, bare_read, forward, scan, .. } = variant;
                 for (list, time) in [unguarded, bare_read, forward, scan].into_iter().zip(times) {
                     list.extend((round >= WARM_UP_ROUNDS).then_some(time));
@@ -83,9 +82,8 @@ mod with_torch {
         drop(bar);
 
         let mut variants = Vec::new();
-        for (classifier, variant) in subjects {
-            let model = classifier.guard().expect("each has a guard");
-            let (coverage, shares) = (model.coverage(), model.scan(false)?.detection_delay);
+        for (model, variant) in subjects {
+            let (coverage, shares) = (model.coverage(), model.detection_delay()?);
             let (weight_bytes, extra_bytes) =
                 (coverage.protected_bytes as u64, coverage.overhead_bytes as u64);
             variants.push(Variant {
@@ -103,29 +101,12 @@ mod with_torch {
 
     /// The milliseconds of an unguarded forward, a bare read, a guarded forward and a scan. The
     /// read and the scan each find the caches and the threads as a forward leaves them.
-    fn measure(
-        model: &Guarded,
-        input: &Tensor,
-        device: Device,
-        unguarded_first: bool,
-    ) -> Result<[f64; 4]> {
-        let works: [&dyn Fn() -> Result<()>; 4] = [
-            &|| model.unguarded_forward(input).map(drop),
-            &|| model.core().bare_read().map(drop),
-            &|| model.forward(input).map(drop),
-            &|| model.scan(true).map(drop),
-        ];
-        let synchronize = || {
-            if let Device::Cuda(ordinal) = device {
-                tch::Cuda::synchronize(ordinal as i64);
-            }
-        };
+    fn measure(model: &dyn Timed, unguarded_first: bool) -> Result<[f64; 4]> {
+        let works = [Work::Unguarded, Work::BareRead, Work::Forward, Work::Scan];
         let mut times = [0.0; 4];
         for work in if unguarded_first { [0, 1, 2, 3] } else { [2, 3, 0, 1] } {
-            synchronize();
             let start = Instant::now();
-            works[work]()?;
-            synchronize();
+            model.perform(works[work])?;
             times[work] = start.elapsed().as_secs_f64() * 1e3;
         }
         Ok(times)

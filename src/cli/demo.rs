@@ -80,7 +80,11 @@ mod with_torch {
 
     pub(in crate::cli) fn run(args: Args, out: &Output) -> Result<Outcome> {
         args.images.iter().try_for_each(|image| check_image(image))?;
-        let mut classifier = Classifier::load(&args.model.choice())?;
+        let choice = args.model.choice("demo")?;
+        if choice.is_onnx() {
+            return Err(Error::file(choice.model, "`demo` runs no ONNX models; use `run --fault`"));
+        }
+        let mut classifier = Classifier::load(&choice)?;
         let images = if args.images.is_empty() { photos::fetch()? } else { args.images };
         let inputs = images.iter().map(|image| classifier.input(image));
         let inputs = inputs.collect::<Result<Vec<_>>>()?;

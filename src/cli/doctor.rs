@@ -143,7 +143,8 @@ fn text(findings: &Findings) -> Table {
         table.row([format!("cuda:{ordinal}"), describe(device)]);
     }
     match torch {
-        None => table.row(["libtorch", "not in this build; `run` and `demo` need feature `torch`"]),
+        None => table
+            .row(["libtorch", "not in this build; models other than ONNX need feature `torch`"]),
         Some(torch) => {
             let found = || format!("{} in {}", known(&torch.version), known(&torch.folder));
             table.row(["libtorch", &torch.problem.clone().unwrap_or_else(found)]);

@@ -23,7 +23,7 @@ use crate::error::{Error, Result};
 pub use crate::terminal::progress;
 use crate::terminal::{self as output, Output};
 use crate::text::printable;
-#[cfg(feature = "torch")]
+#[cfg(feature = "models")]
 pub use crate::zoo as model;
 
 /// Finds and repairs bit flips in a model's weights.

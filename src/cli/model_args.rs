@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use crate::device::Device;
 
 #[derive(clap::Args)]
-#[cfg_attr(not(feature = "torch"), allow(dead_code))]
+#[cfg_attr(not(feature = "models"), allow(dead_code))]
 pub(super) struct ModelArgs {
-    /// resnet18, resnet34, resnet50, resnet101, resnet152, or a TorchScript file
+    /// resnet18, resnet34, resnet50, resnet101, resnet152, a TorchScript file, or FILE.onnx
     #[arg(long, default_value = Self::USUAL_MODEL)]
     pub(super) model: PathBuf,
     /// The ResNet's weights [default: timm's ImageNet weights, from huggingface.co]
@@ -25,8 +25,9 @@ pub(super) struct ModelArgs {
 impl ModelArgs {
     pub(super) const USUAL_MODEL: &str = "resnet50";
 
-    #[cfg(feature = "torch")]
-    pub(super) fn choice(&self) -> crate::zoo::Choice {
+    /// The model, unless this build lacks the engine that `subcommand` would need for it.
+    #[cfg(feature = "models")]
+    pub(super) fn choice(&self, subcommand: &str) -> crate::Result<crate::zoo::Choice> {
         let dtype = self.dtype.map(|dtype| match dtype {
             Precision::F32 => crate::DType::F32,
             Precision::F16 => crate::DType::F16,
@@ -34,7 +35,15 @@ impl ModelArgs {
             Precision::F64 => crate::DType::F64,
         });
         let (model, weights) = (self.model.clone(), self.weights.clone());
-        crate::zoo::Choice { model, weights, device: self.device, dtype }
+        let choice = crate::zoo::Choice { model, weights, device: self.device, dtype };
+        match choice.is_onnx() {
+            true if !cfg!(feature = "onnx") => Err(crate::Error::file(
+                choice.model,
+                "this build cannot run ONNX models; build with `--features onnx`",
+            )),
+            false if !cfg!(feature = "torch") => Err(needs_torch(subcommand)),
+            _ => Ok(choice),
+        }
     }
 }
 
@@ -46,10 +55,11 @@ pub(super) enum Precision {
     F64,
 }
 
-#[cfg(not(feature = "torch"))]
 pub(super) fn needs_torch(subcommand: &str) -> crate::Error {
+    let takes_onnx = cfg!(feature = "onnx") && subcommand != "demo";
     crate::Error::Invalid(format!(
-        "`{subcommand}` needs libtorch, which this build lacks; in Bitmend's source folder run \
-         `scripts/bitmend {subcommand}`, or build with `--features torch`"
+        "`{subcommand}` needs {}libtorch, which this build lacks; in Bitmend's source folder run \
+         `scripts/bitmend {subcommand}`, or build with `--features torch`",
+        if takes_onnx { "--model FILE.onnx, or else " } else { "" }
     ))
 }

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::fault::Fault;
 
 #[derive(clap::Args)]
-#[cfg_attr(not(feature = "torch"), allow(dead_code))]
+#[cfg_attr(not(feature = "models"), allow(dead_code))]
 pub(super) struct Args {
     #[command(flatten)]
     model: ModelArgs,
@@ -44,22 +44,22 @@ enum Guarding {
     Exact,
 }
 
-#[cfg(not(feature = "torch"))]
+#[cfg(not(feature = "models"))]
 pub(super) fn run(_: Args, _: &Output) -> Result<Outcome> {
     Err(super::model_args::needs_torch("run"))
 }
 
-#[cfg(feature = "torch")]
-pub(super) use with_torch::run;
+#[cfg(feature = "models")]
+pub(super) use with_models::run;
 
-#[cfg(feature = "torch")]
-mod with_torch {
+#[cfg(feature = "models")]
+mod with_models {
     use serde::Serialize;
 
     use super::{Args, Guarding, Outcome, Output, Result};
     use crate::cli::output::{self, Table};
-    use crate::zoo::{Answer, Classifier, check_image};
-    use crate::{Config, Error, Guarded, Policy};
+    use crate::zoo::{Answer, check_image};
+    use crate::{Config, Error, Policy};
 
     #[derive(Serialize)]
     struct Document {
@@ -72,11 +72,10 @@ mod with_torch {
     }
 
     pub(in crate::cli) fn run(args: Args, out: &Output) -> Result<Outcome> {
-        let config = config(&args)?;
+        let (choice, config) = (args.model.choice("run")?, config(&args)?);
         args.images.iter().try_for_each(|image| check_image(image))?;
-        let mut classifier = Classifier::load(&args.model.choice())?.guard_with(config)?;
-        if let Some(guard) = classifier.guard() {
-            let coverage = guard.coverage();
+        let mut classifier = choice.classifier(config)?;
+        if let Some(coverage) = classifier.coverage() {
             output::warn_of_suspects(&coverage);
             for (name, reason) in &coverage.skipped {
                 output::warn(format_args!("not guarded: {name}: {reason}"));
@@ -88,8 +87,7 @@ mod with_torch {
         let mut images = Vec::new();
         let bar = output::progress("classifying", args.images.len() as u64);
         let classified = bar.wrap_iter(args.images.iter()).try_for_each(|image| {
-            let logits = classifier.logits(&classifier.input(image)?)?;
-            images.push(bar.suspend(|| classifier.answer(image, &logits))?);
+            images.push(bar.suspend(|| classifier.classify(image))?);
             Ok(())
         });
         drop(bar);
@@ -98,7 +96,7 @@ mod with_torch {
             return classified.map(|()| Outcome::Done);
         }
 
-        let stats = classifier.guard().map(Guarded::stats).unwrap_or_default();
+        let stats = classifier.stats();
         let document = Document {
             images,
             injected,

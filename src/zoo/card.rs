@@ -1,6 +1,7 @@
 //! What the files beside a model say about it: how it wants its images, and its classes' names.
 //! Reads timm's `config.json`, and Transformers' `config.json` and `preprocessor_config.json`.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::{fs, io};
@@ -8,15 +9,18 @@ use std::{fs, io};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::hub;
 use super::preprocess::Preprocess;
+use super::{Answer, hub, top_class};
 use crate::error::{Error, Result};
+use crate::terminal;
 
 #[derive(Default)]
 pub(crate) struct Card {
     pub preprocess: Preprocess,
     /// Empty if the files name no classes.
     pub labels: BTreeMap<usize, String>,
+    /// Fetched for a model of a thousand classes that names none.
+    imagenet_labels: OnceCell<BTreeMap<usize, String>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -95,14 +99,34 @@ impl Card {
         } else if preprocess.std.iter().any(|&std| std <= 0.0) {
             "each standard deviation must be positive"
         } else {
-            return Ok(Self { preprocess, labels });
+            return Ok(Self { preprocess, labels, imagenet_labels: OnceCell::new() });
         };
         Err(Error::file(file, fault))
+    }
+
+    /// Reads the answer from the probabilities of one image's classes, of which there is at least one.
+    pub(super) fn answer(&self, image: &Path, probabilities: &[f64]) -> Answer {
+        let class = top_class(probabilities).unwrap_or(0);
+        let (path, label) =
+            (image.to_string_lossy().into(), self.label(class, probabilities.len()));
+        Answer { path, class, label, score: probabilities[class] }
+    }
+
+    fn label(&self, class: usize, classes: usize) -> String {
+        let mut labels = &self.labels;
+        if labels.is_empty() && classes == 1000 {
+            labels = self.imagenet_labels.get_or_init(|| {
+                imagenet_labels()
+                    .inspect_err(|error| terminal::warn(format_args!("no class names: {error}")))
+                    .unwrap_or_default()
+            });
+        }
+        labels.get(&class).cloned().unwrap_or_else(|| format!("class {class}"))
     }
 }
 
 /// The names of ImageNet's thousand classes.
-pub(super) fn imagenet_labels() -> Result<BTreeMap<usize, String>> {
+fn imagenet_labels() -> Result<BTreeMap<usize, String>> {
     let config: Option<ModelConfig> = read(&hub::fetch("microsoft/resnet-50", "config.json")?)?;
     Ok(config.unwrap_or_default().id2label)
 }

@@ -2,31 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use tch::nn::VarStore;
 use tch::{CModule, Kind, Tensor};
 
 use super::card::Card;
-use super::pretrained;
 use super::resnet::{ARCHITECTURES, Architecture, Resnet};
+use super::{Choice, pretrained};
 use crate::checkpoint::{Checkpoint, names};
-use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::text::printable;
 use crate::torch::{Network, catch, libtorch};
-
-/// Which model to load, and how.
-pub(crate) struct Choice {
-    /// A ResNet's name, or a file.
-    pub model: PathBuf,
-    /// A ResNet's weights, if not the pretrained ones.
-    pub weights: Option<PathBuf>,
-    pub device: Device,
-    /// The type to convert the weights to.
-    pub dtype: Option<DType>,
-}
 
 /// A model, and what is needed to feed it.
 pub(crate) struct Loaded {
@@ -50,8 +38,8 @@ impl Body {
     }
 }
 
-/// Whether `--model` names a ResNet rather than a file.
-pub(crate) fn is_built_in(model: &Path) -> bool {
+/// Whether `model` names a ResNet rather than a file.
+pub(super) fn is_built_in(model: &Path) -> bool {
     architecture(model).is_some()
 }
 
@@ -72,7 +60,7 @@ impl Loaded {
             }
             (None, _) if !model.exists() => {
                 return Err(Error::Invalid(format!(
-                    "unknown model `{}`; use {} or the path of a TorchScript file",
+                    "unknown model `{}`; use {}, or a TorchScript or .onnx file",
                     printable(&model.to_string_lossy()),
                     ARCHITECTURES.map(|architecture| architecture.name).join(", ")
                 )));

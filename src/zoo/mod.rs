@@ -1,44 +1,118 @@
 //! The model zoo: image classifiers by name or from a file, their downloads, and their inputs.
 
 mod card;
+#[cfg(feature = "torch")]
+mod classifier;
 mod download;
 pub mod hub;
+#[cfg(feature = "torch")]
 mod load;
+#[cfg(feature = "onnx")]
+pub(crate) mod onnx;
+#[cfg(feature = "torch")]
 pub mod photos;
 mod preprocess;
+#[cfg(feature = "torch")]
 mod resnet;
 
-use std::cell::OnceCell;
-use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::Serialize;
-use tch::{Kind, Tensor};
 
-pub(crate) use load::{Body, Choice, Loaded, is_built_in};
-pub use preprocess::Preprocess;
-pub(crate) use preprocess::check_image;
-pub(crate) use resnet::Resnet;
-
+pub use self::preprocess::Preprocess;
+pub(crate) use self::preprocess::check_image;
+#[cfg(feature = "torch")]
+pub(crate) use self::{
+    classifier::{Classifier, check_logits},
+    load::{Body, Loaded},
+    resnet::Resnet,
+};
 use crate::config::Config;
+use crate::device::Device;
+use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::fault::{Fault, Injection};
-use crate::terminal;
-use crate::torch::{Guarded, Network};
-use card::Card;
+use crate::report::{Coverage, Stats};
 
-/// A model, with or without a guard, and what is needed to feed it and read its answers.
-pub(crate) struct Classifier {
-    subject: Subject,
-    card: Card,
-    imagenet_labels: OnceCell<BTreeMap<usize, String>>,
-    device: tch::Device,
-    kind: Kind,
+/// Which model to load, and how.
+pub(crate) struct Choice {
+    /// A ResNet's name, or a file.
+    pub model: PathBuf,
+    /// A ResNet's weights, if not the pretrained ones.
+    pub weights: Option<PathBuf>,
+    pub device: Device,
+    /// The type to convert the weights to.
+    pub dtype: Option<DType>,
 }
 
-enum Subject {
-    Plain(Network),
-    Guarded(Box<Guarded>),
+impl Choice {
+    /// True if ONNX Runtime runs the model, and false if libtorch does.
+    pub fn is_onnx(&self) -> bool {
+        self.model.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("onnx"))
+    }
+
+    /// Loads the model, and with a `config` guards it.
+    pub fn classifier(&self, config: Option<Config>) -> Result<Box<dyn Classify>> {
+        match self.is_onnx() {
+            #[cfg(feature = "onnx")]
+            true => Ok(Box::new(onnx::Classifier::load(self, config)?)),
+            #[cfg(feature = "torch")]
+            false => Ok(Box::new(Classifier::load(self)?.guard_with(config)?)),
+            #[cfg(not(all(feature = "onnx", feature = "torch")))]
+            _ => Err(self.no_engine()),
+        }
+    }
+
+    /// Loads and guards the model, and makes up a batch for it.
+    pub fn benchmark(&self, config: Config, batch: u32) -> Result<Box<dyn Timed>> {
+        match self.is_onnx() {
+            #[cfg(feature = "onnx")]
+            true => Ok(Box::new(onnx::Benchmark::new(self, config, batch)?)),
+            #[cfg(feature = "torch")]
+            false => Ok(Box::new(classifier::Benchmark::new(self, config, batch)?)),
+            #[cfg(not(all(feature = "onnx", feature = "torch")))]
+            _ => Err(self.no_engine()),
+        }
+    }
+
+    #[cfg(not(all(feature = "onnx", feature = "torch")))]
+    pub fn no_engine(&self) -> Error {
+        Error::file(&self.model, "this build has no engine for such a model")
+    }
+}
+
+/// Whether `model` names a ResNet rather than a file.
+pub(crate) fn is_built_in(model: &Path) -> bool {
+    #[cfg(feature = "torch")]
+    return load::is_built_in(model);
+    #[cfg(not(feature = "torch"))]
+    (model.extension().is_none() && !model.exists())
+}
+
+/// An image classifier of either engine, with or without a guard.
+pub(crate) trait Classify {
+    /// `None` without a guard.
+    fn coverage(&self) -> Option<Coverage>;
+    fn stats(&self) -> Stats;
+    fn inject(&mut self, fault: &Fault, seed: u64) -> Result<Injection>;
+    fn classify(&self, image: &Path) -> Result<Answer>;
+}
+
+/// A guarded model of either engine, with an input to time it on.
+pub(crate) trait Timed {
+    /// Returns when the device has finished.
+    fn perform(&self, work: Work) -> Result<()>;
+    fn coverage(&self) -> Coverage;
+    fn detection_delay(&self) -> Result<u64>;
+}
+
+/// What a benchmark times.
+#[derive(Clone, Copy)]
+pub(crate) enum Work {
+    Unguarded,
+    BareRead,
+    Forward,
+    Scan,
 }
 
 /// The likeliest class of one image.
@@ -53,6 +127,7 @@ pub(crate) struct Answer {
 
 impl Answer {
     /// The first of the class's names, and its probability.
+    #[cfg(feature = "torch")]
     pub(crate) fn summary(&self) -> String {
         if self.score.is_nan() {
             return "NaN".into();
@@ -62,106 +137,22 @@ impl Answer {
     }
 }
 
-impl Classifier {
-    /// Loads the model, unguarded.
-    pub(crate) fn load(choice: &Choice) -> Result<Self> {
-        let Loaded { body, card, device, kind } = Loaded::new(choice)?;
-        let subject = Subject::Plain(match body {
-            Body::Resnet(resnet, store) => Network::new(resnet, store),
-            Body::Script(network) => network,
-        });
-        Ok(Self { subject, card, imagenet_labels: OnceCell::new(), device, kind })
-    }
-
-    /// Drops the present guard, if any, and with a `config` seals the weights as they are now.
-    pub(crate) fn guard_with(self, config: Option<Config>) -> Result<Self> {
-        let network = match self.subject {
-            Subject::Plain(network) => network,
-            Subject::Guarded(guarded) => guarded.into_network(),
-        };
-        let subject = match config {
-            Some(config) => Subject::Guarded(Box::new(Guarded::attach(network, config)?)),
-            None => Subject::Plain(network),
-        };
-        Ok(Self { subject, ..self })
-    }
-
-    pub(crate) fn guard(&self) -> Option<&Guarded> {
-        match &self.subject {
-            Subject::Plain(_) => None,
-            Subject::Guarded(guarded) => Some(guarded),
-        }
-    }
-
-    pub(crate) fn inject(&mut self, fault: &Fault, seed: u64) -> Result<Injection> {
-        match &mut self.subject {
-            Subject::Plain(network) => network.inject(fault, seed),
-            Subject::Guarded(guarded) => guarded.inject(fault, seed),
-        }
-    }
-
-    /// The image as a batch of one, ready for [`Self::logits`].
-    pub(crate) fn input(&self, image: &Path) -> Result<Tensor> {
-        let input = self.card.preprocess.load(image)?;
-        Ok(input.f_to_device_(self.device, self.kind, false, false)?)
-    }
-
-    /// One row of logits for each image of the batch, on the CPU.
-    pub(crate) fn logits(&self, batch: &Tensor) -> Result<Tensor> {
-        let logits = match &self.subject {
-            Subject::Plain(network) => network.forward(batch),
-            Subject::Guarded(guarded) => match guarded.forward(batch) {
-                // A GPU ran ahead of a repair, and a classifier's forward has no side effects.
-                Err(Error::Integrity(error)) if error.retryable => guarded.forward(batch),
-                result => result,
-            },
-        }?;
-        Ok(check_logits(logits, batch)?.f_to_device(tch::Device::Cpu)?)
-    }
-
-    /// A batch of noise in the shape that the model takes.
-    pub(crate) fn noise(&self, images: i64) -> Result<Tensor> {
-        let side = i64::from(self.card.preprocess.size);
-        Ok(Tensor::f_randn([images, 3, side, side], (self.kind, self.device))?)
-    }
-
-    /// Reads the answer from one image's logits.
-    pub(crate) fn answer(&self, image: &Path, logits: &Tensor) -> Result<Answer> {
-        let scores = logits.f_flatten(0, -1)?.f_softmax(0, Kind::Double)?;
-        let class = scores.f_argmax(0, false)?.f_int64_value(&[])?;
-        Ok(Answer {
-            path: image.to_string_lossy().into_owned(),
-            class: class as usize,
-            label: self.label(class as usize, scores.numel()),
-            score: scores.f_double_value(&[class])?,
-        })
-    }
-
-    fn label(&self, class: usize, classes: usize) -> String {
-        let mut labels = &self.card.labels;
-        if labels.is_empty() && classes == 1000 {
-            labels = self.imagenet_labels.get_or_init(|| {
-                card::imagenet_labels()
-                    .inspect_err(|error| terminal::warn(format_args!("no class names: {error}")))
-                    .unwrap_or_default()
-            });
-        }
-        labels.get(&class).cloned().unwrap_or_else(|| format!("class {class}"))
-    }
+/// All NaN if any logit is NaN or +Inf.
+fn softmax(logits: &[f64]) -> Vec<f64> {
+    let largest = logits.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    let sum: f64 = logits.iter().map(|logit| (logit - largest).exp()).sum();
+    logits.iter().map(|logit| (logit - largest).exp() / sum).collect()
 }
 
-/// Refuses an output that is not one row of scores for each image of the batch.
-pub(crate) fn check_logits(logits: Tensor, batch: &Tensor) -> Result<Tensor> {
-    match logits.size()[..] {
-        [rows, classes] if classes > 0 && rows == batch.size()[0] => Ok(logits),
-        ref shape => Err(Error::Model(format!(
-            "the model's output has shape {shape:?}; a classifier's is [images, classes]"
-        ))),
-    }
+/// The first of the largest scores, or `None` if there is a NaN.
+pub(crate) fn top_class(scores: &[f64]) -> Option<usize> {
+    let largest = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    let class = scores.iter().position(|&score| score == largest);
+    class.filter(|_| !scores.iter().any(|score| score.is_nan()))
 }
 
 /// The path of timm's ImageNet weights for an architecture, with their config beside it.
-pub fn pretrained(architecture: &str) -> Result<std::path::PathBuf> {
+pub fn pretrained(architecture: &str) -> Result<PathBuf> {
     let repository = format!("timm/{architecture}.a1_in1k");
     hub::fetch(&repository, "config.json")
         .and_then(|_| hub::fetch(&repository, "model.safetensors"))

@@ -6,6 +6,7 @@ use std::io::BufReader;
 use std::path::Path;
 
 use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, Limits, RgbImage};
+#[cfg(feature = "torch")]
 use tch::{Kind, TchError, Tensor};
 
 use crate::error::{Error, Result};
@@ -32,6 +33,39 @@ impl Default for Preprocess {
 }
 
 impl Preprocess {
+    /// The height and width of the middle part of an image that is kept, and those that it is
+    /// resized to.
+    fn sizes(&self, image: &RgbImage) -> [[i64; 2]; 2] {
+        // Enlarging all of a very thin image would take gigabytes, nearly all cropped away.
+        const MAX_ASPECT: i64 = 32;
+        let short = i64::from(image.height().min(image.width()));
+        let kept =
+            [image.height(), image.width()].map(|side| i64::from(side).min(short * MAX_ASPECT));
+        let target = (f64::from(self.size) / self.crop) as i64;
+        [kept, kept.map(|side| side * target / short)]
+    }
+
+    /// The square that the model sees, made without libtorch.
+    #[cfg(feature = "onnx")]
+    pub(crate) fn square(&self, path: &Path) -> Result<RgbImage> {
+        use image::imageops::{self, FilterType};
+
+        let middle = |image: &RgbImage, [height, width]: [i64; 2]| {
+            let left = margin(i64::from(image.width()) - width) as u32;
+            let top = margin(i64::from(image.height()) - height) as u32;
+            imageops::crop_imm(image, left, top, width as u32, height as u32).to_image()
+        };
+        let image = decode(path)?;
+        let [kept, [height, width]] = self.sizes(&image);
+        // These are the filters that Pillow calls bicubic and bilinear.
+        let filter = if self.bicubic { FilterType::CatmullRom } else { FilterType::Triangle };
+        let resized = imageops::resize(&middle(&image, kept), width as u32, height as u32, filter);
+        Ok(middle(&resized, [self.size.into(); 2]))
+    }
+}
+
+#[cfg(feature = "torch")]
+impl Preprocess {
     /// The image as a batch of one: f32, on the CPU.
     pub fn load(&self, path: &Path) -> Result<Tensor> {
         Ok(self.normalise(&self.pixels(path)?)?)
@@ -49,16 +83,10 @@ impl Preprocess {
     }
 
     fn crop(&self, image: &RgbImage) -> Result<Tensor, TchError> {
-        // Enlarging all of a very thin image would take gigabytes, nearly all cropped away.
-        const MAX_ASPECT: i64 = 32;
-        let (height, width) = (i64::from(image.height()), i64::from(image.width()));
-        let short = height.min(width);
-        let pixels = Tensor::f_from_data_size(image, &[1, height, width, 3], Kind::Uint8)?;
-        let sides = [height, width].map(|side| side.min(short * MAX_ASPECT));
-        let pixels = centre(&pixels.f_permute([0, 3, 1, 2])?, sides)?;
-
-        let target = (f64::from(self.size) / self.crop) as i64;
-        let sides = sides.map(|side| side * target / short);
+        let [kept, sides] = self.sizes(image);
+        let shape = [1, image.height().into(), image.width().into(), 3];
+        let pixels = Tensor::f_from_data_size(image, &shape, Kind::Uint8)?;
+        let pixels = centre(&pixels.f_permute([0, 3, 1, 2])?, kept)?;
         // On bytes, and with antialiasing, torch's filters are Pillow's.
         let resized = if self.bicubic {
             pixels.f_internal_upsample_bicubic2d_aa(sides, false, None, None)?
@@ -80,10 +108,14 @@ impl Preprocess {
     }
 }
 
-/// The middle of an image, rounded as torchvision rounds it.
+/// What is cut from one side of an image, rounded as torchvision rounds it.
+fn margin(spare: i64) -> i64 {
+    (spare as f64 / 2.0).round_ties_even() as i64
+}
+
+#[cfg(feature = "torch")]
 fn centre(image: &Tensor, [height, width]: [i64; 2]) -> Result<Tensor, TchError> {
     let (.., full_height, full_width) = image.size4()?;
-    let margin = |spare: i64| (spare as f64 / 2.0).round_ties_even() as i64;
     image.f_narrow(2, margin(full_height - height), height)?.f_narrow(
         3,
         margin(full_width - width),

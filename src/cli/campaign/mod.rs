@@ -1,5 +1,9 @@
 //! `bitmend campaign`: fault-injection trials on an image classifier.
 
+#[cfg(feature = "models")]
+mod images;
+#[cfg(feature = "onnx")]
+mod onnx;
 mod settings;
 #[cfg(feature = "torch")]
 mod workload;
@@ -12,7 +16,7 @@ use super::output::Output;
 use crate::error::Result;
 
 #[derive(clap::Args)]
-#[cfg_attr(not(feature = "torch"), allow(dead_code))]
+#[cfg_attr(not(feature = "models"), allow(dead_code))]
 pub(super) struct Args {
     /// A TOML file with any of these options; flags override it
     #[arg(short, long, value_name = "FILE")]
@@ -24,22 +28,24 @@ pub(super) struct Args {
     replay: Option<u64>,
 }
 
-#[cfg(not(feature = "torch"))]
+#[cfg(not(feature = "models"))]
 pub(super) fn run(_: Args, _: &Output) -> Result<Outcome> {
     Err(super::model_args::needs_torch("campaign"))
 }
 
-#[cfg(feature = "torch")]
-pub(super) use with_torch::run;
+#[cfg(feature = "models")]
+pub(super) use with_models::run;
 
-#[cfg(feature = "torch")]
-mod with_torch {
+#[cfg(feature = "models")]
+mod with_models {
+    use std::path::Path;
+
     use serde::Serialize;
 
-    use super::workload::Images;
     use super::{Args, Outcome, Output, Result, Settings};
     use crate::campaign::manifest::Manifest;
     use crate::campaign::trial::{Record, Trials};
+    use crate::campaign::{Plan, Workload};
     use crate::cli::output::{self, Table};
     use crate::cli::report;
     use crate::dataset::Data;
@@ -50,6 +56,9 @@ mod with_torch {
         let mut settings = args.settings;
         if let Some(file) = &args.config {
             settings = settings.or(Settings::read(file)?);
+        }
+        if args.replay.is_none() {
+            settings.model_args().choice("campaign")?;
         }
         let missing = |what| Error::Invalid(format!("a campaign needs {what}; see --help"));
         let folder =
@@ -66,15 +75,37 @@ mod with_torch {
         let plan = settings.plan()?;
         let data =
             Data::find(settings.data.as_ref().ok_or_else(|| missing("images, --data DIR"))?)?;
-        let workload = Images::new(&settings, data)?;
+        let choice = settings.model_args().choice("campaign")?;
+        match choice.is_onnx() {
+            #[cfg(feature = "onnx")]
+            true => {
+                let workload = super::onnx::Images::new(&settings, &choice, data)?;
+                run_on(workload, &plan, &folder, args.replay, out)
+            }
+            #[cfg(feature = "torch")]
+            false => {
+                let workload = super::workload::Images::new(&settings, &choice, data)?;
+                run_on(workload, &plan, &folder, args.replay, out)
+            }
+            #[cfg(not(all(feature = "onnx", feature = "torch")))]
+            _ => Err(choice.no_engine()),
+        }
+    }
 
-        if let Some(trial) = args.replay {
-            let (results, changes) = Trials::new(workload, &plan, Some(&folder))?.replay(trial)?;
+    fn run_on(
+        workload: impl Workload,
+        plan: &Plan,
+        folder: &Path,
+        replay: Option<u64>,
+        out: &Output,
+    ) -> Result<Outcome> {
+        if let Some(trial) = replay {
+            let (results, changes) = Trials::new(workload, plan, Some(folder))?.replay(trial)?;
             let replay = Replay { results, changes };
             return out.result(&replay, || replay.text()).map(|()| Outcome::Done);
         }
         let mut bar = None;
-        let results = campaign::run(workload, &plan, Some(&folder), &mut |left| match &bar {
+        let results = campaign::run(workload, plan, Some(folder), &mut |left| match &bar {
             None => {
                 output::note(format_args!("{} to run", counted(left, "trial")));
                 bar = Some(output::progress("trials", left as u64));

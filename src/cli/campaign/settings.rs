@@ -9,9 +9,9 @@ use crate::device::Device;
 /// None has a default here, so that one source can fill in what another leaves out.
 #[derive(clap::Parser, Default)]
 #[command(no_binary_name = true, about = None, long_about = None)]
-#[cfg_attr(not(feature = "torch"), allow(dead_code))]
+#[cfg_attr(not(feature = "models"), allow(dead_code))]
 pub(super) struct Settings {
-    /// resnet18, resnet34, resnet50, resnet101, resnet152, or a TorchScript file [default: resnet50]
+    /// resnet18, resnet34, resnet50, resnet101, resnet152, a TorchScript file, or FILE.onnx [default: resnet50]
     #[arg(long)]
     pub model: Option<PathBuf>,
     /// The ResNet's weights [default: timm's ImageNet weights, from huggingface.co]
@@ -89,7 +89,7 @@ fn shard(text: &str) -> Result<(u64, u64), &'static str> {
     }
 }
 
-#[cfg(feature = "torch")]
+#[cfg(feature = "models")]
 mod sources {
     use std::path::Path;
 

@@ -1,106 +1,57 @@
-//! An image classifier as a campaign's workload. Images are decoded once, and a ResNet starts from
+//! A libtorch classifier as a campaign's workload. Images are decoded once, and a ResNet starts from
 //! the clean activations before its first damaged stage.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use clap::ValueEnum;
-use sha2::{Digest, Sha256};
 use tch::{Kind, TchError, Tensor};
 
+use super::images::{self, Answer, AnswerKey};
 use super::settings::Settings;
 use crate::campaign::{Description, Score, Workload};
 use crate::cli::output;
 use crate::dataset::{Classes, Data};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::region::Region;
 use crate::torch::{catch, regions};
-use crate::zoo::{Body, Loaded, Resnet, check_logits, is_built_in};
+use crate::zoo::{Body, Choice, Loaded, Resnet, check_logits, is_built_in};
 
 pub(super) struct Images {
     model: Loaded,
     batches: Vec<Batch>,
+    key: AnswerKey,
     description: Description,
     cache_bytes: usize,
 }
 
-/// An image's top class; `None` if its scores hold NaN.
-type Answer = Option<usize>;
-
 struct Batch {
     pixels: Tensor,
-    labels: Vec<Option<usize>>,
-    clean: Vec<Answer>,
     /// The clean input of each cached stage.
     activations: BTreeMap<usize, Tensor>,
 }
 
 impl Images {
-    pub fn new(settings: &Settings, data: Data) -> Result<Self> {
-        let args = settings.model_args();
-        let model = Loaded::new(&args.choice())?;
-        let batch = settings.batch.unwrap_or(8) as usize;
-        let description = Description {
-            model: args.model.file_name().unwrap_or_default().to_string_lossy().into(),
-            layers: layers(&model.body)?,
-            settings: [("batch".into(), batch.to_string())].into(),
-            notes: notes(settings),
-            ..Description::default()
-        };
-        let cache_bytes = settings.cache.unwrap_or(2 << 30);
-        let mut images = Self { model, batches: Vec::new(), description, cache_bytes };
-        if !is_built_in(&args.model) {
+    pub fn new(settings: &Settings, choice: &Choice, data: Data) -> Result<Self> {
+        let model = Loaded::new(choice)?;
+        let mut description = images::describe(settings, choice)?;
+        description.layers = layers(&model.body)?;
+        if !is_built_in(&choice.model) {
             output::warn(
                 "faults will not strike the buffers of a TorchScript model: tch cannot list them",
             );
-            // Its code and its buffers are not among the weights.
-            let bytes = std::fs::read(&args.model).map_err(|e| Error::file(&args.model, e))?;
-            let hash = format!("{:x}", Sha256::digest(bytes));
-            images.description.settings.insert("model_hash".into(), hash);
         }
-        let count = images.logits(&images.model.card.preprocess.blank()?)?.size()[1] as usize;
-        let classes = Classes::new(count, &images.model.card.labels);
-        let limit = settings.images.map_or(usize::MAX, |limit| limit as usize);
-        images.decode(data.choose(&classes, limit)?, batch)?;
-        if images.batches.is_empty() {
-            let folder = settings.data.clone().unwrap_or_default();
-            return Err(Error::file(folder, "none of its images can be read"));
-        }
-        Ok(images)
-    }
-
-    fn decode(&mut self, files: Vec<(PathBuf, Option<usize>)>, batch: usize) -> Result<()> {
-        let (description, preprocess) = (&mut self.description, &self.model.card.preprocess);
-        let mut hash = Sha256::new_with_prefix(format!("{preprocess:?}"));
-        let bar = output::progress("decoding", files.len() as u64);
-        let mut decoded = bar.wrap_iter(files.into_iter()).filter_map(|(file, label)| {
-            // The file and not its pixels, which another processor may round differently.
-            let bytes = std::fs::read(&file).map_err(|error| Error::file(&file, error));
-            match bytes.and_then(|bytes| Ok((bytes, preprocess.pixels(&file)?))) {
-                Ok((bytes, pixels)) => {
-                    hash.update(format!("{label:?}"));
-                    hash.update(Sha256::digest(bytes));
-                    description.inputs += 1;
-                    description.labelled += u64::from(label.is_some());
-                    Some((pixels, label))
-                }
-                Err(error) => {
-                    bar.suspend(|| output::warn(format_args!("left out {error}")));
-                    description.unreadable.push(error.to_string());
-                    None
-                }
-            }
-        });
-        loop {
-            let (pixels, labels): (Vec<_>, Vec<_>) = decoded.by_ref().take(batch).unzip();
-            if pixels.is_empty() {
-                break;
-            }
-            let (pixels, activations) = (Tensor::f_cat(&pixels, 0)?, BTreeMap::new());
-            self.batches.push(Batch { pixels, labels, clean: Vec::new(), activations });
-        }
-        description.data_hash = format!("{:x}", hash.finalize());
-        Ok(())
+        let (cache_bytes, key) = (settings.cache.unwrap_or(2 << 30), AnswerKey::default());
+        let mut this = Self { model, batches: Vec::new(), key, description, cache_bytes };
+        let card = &this.model.card;
+        let count = this.logits(&card.preprocess.blank()?)?.size()[1] as usize;
+        let files = images::choose(settings, &data, &Classes::new(count, &card.labels))?;
+        let batch = |pixels: Vec<Tensor>| {
+            Ok(Batch { pixels: Tensor::f_cat(&pixels, 0)?, activations: BTreeMap::new() })
+        };
+        let read = |file: &Path| card.preprocess.pixels(file);
+        (this.batches, this.key) =
+            images::decode(settings, files, &card.preprocess, &mut this.description, read, batch)?;
+        Ok(this)
     }
 
     fn input(&self, pixels: &Tensor) -> Result<Tensor, TchError> {
@@ -151,7 +102,7 @@ impl Images {
             if number >= damaged
                 && (0..x.size()[0]).map(has_nan).all(|found| matches!(found, Ok(true)))
             {
-                return Ok(vec![None; batch.labels.len()]);
+                return Ok(vec![None; x.size()[0] as usize]);
             }
         }
         answers(&x)
@@ -163,18 +114,6 @@ fn answers(logits: &Tensor) -> Result<Vec<Answer>, TchError> {
     let classes = logits.f_argmax(1, false)?.f_masked_fill(&lost, -1)?.f_to_kind(Kind::Int64)?;
     let classes = Vec::<i64>::try_from(classes.f_to_device(tch::Device::Cpu)?)?;
     Ok(classes.into_iter().map(|class| usize::try_from(class).ok()).collect())
-}
-
-/// The score of one list of answers for each batch.
-fn score(batches: &[Batch], answers: &[Vec<Answer>]) -> Score {
-    let (mut changed, mut correct) = (0, 0);
-    for (batch, answers) in batches.iter().zip(answers) {
-        for ((answer, clean), label) in answers.iter().zip(&batch.clean).zip(&batch.labels) {
-            changed += u64::from(answer != clean);
-            correct += u64::from(label.is_some() && answer == label);
-        }
-    }
-    Score::new(changed, correct)
 }
 
 /// The kernels and matrices, in the order of the forward.
@@ -197,23 +136,6 @@ fn layers(body: &Body) -> Result<Vec<String>> {
         }
     }
     Ok(tensors.into_iter().filter(|(_, tensor)| tensor.dim() > 1).map(|(name, _)| name).collect())
-}
-
-/// The options that `--replay` needs besides the plan, with paths that work from any folder.
-fn notes(settings: &Settings) -> BTreeMap<String, String> {
-    let text = |path: &Path| path.to_string_lossy().into_owned();
-    let whole = |path: &Path| text(&std::path::absolute(path).unwrap_or(path.into()));
-    let model = settings.model.as_deref();
-    let dtype = settings.dtype.and_then(|dtype| dtype.to_possible_value());
-    let notes = [
-        ("model", model.map(|model| if is_built_in(model) { text(model) } else { whole(model) })),
-        ("weights", settings.weights.as_deref().map(whole)),
-        ("data", settings.data.as_deref().map(whole)),
-        ("device", settings.device.map(|device| device.to_string())),
-        ("dtype", dtype.map(|dtype| dtype.get_name().into())),
-        ("images", settings.images.map(|images| images.to_string())),
-    ];
-    notes.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect()
 }
 
 // SAFETY: the store holds the tensors, nothing here moves them, and tch lends no reference to them.
@@ -247,11 +169,10 @@ unsafe impl Workload for Images {
                     }))
                 })?,
             };
-            let batch = &mut self.batches[number];
-            (batch.clean, batch.activations) = (answers(&logits)?, activations);
-            all.push(batch.clean.clone());
+            self.batches[number].activations = activations;
+            all.extend(answers(&logits)?);
         }
-        Ok(score(&self.batches, &all))
+        Ok(self.key.keep_clean(all))
     }
 
     fn evaluate(&mut self, damaged: &[&str]) -> Result<Score> {
@@ -263,6 +184,6 @@ unsafe impl Workload for Images {
                 catch(|| self.resume(resnet, batch, first.unwrap_or(0)))
             }
         };
-        Ok(score(&self.batches, &self.batches.iter().map(answer).collect::<Result<Vec<_>>>()?))
+        Ok(self.key.score(&self.batches.iter().map(answer).collect::<Result<Vec<_>>>()?.concat()))
     }
 }

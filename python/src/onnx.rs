@@ -1,0 +1,126 @@
+//! ONNX Runtime sessions, as `bitmend.onnx` drives them. Arrays cross as addresses, and are not
+//! copied.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use bitmend::onnx::{Axis, Engine, Port, Tensor};
+use bitmend::{DType, binding};
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+
+use crate::convert;
+
+/// An array's name, dtype, shape, address and size in bytes.
+type Array = (String, String, Vec<usize>, usize, usize);
+/// A port's name, dtype and axes.
+type Signature<'py> = Vec<(String, &'static str, Vec<Bound<'py, PyAny>>)>;
+/// A region's name, address, number of elements and dtype.
+type Block = (String, usize, usize, &'static str);
+
+/// An output, which NumPy wraps.
+#[pyclass(frozen, module = "bitmend._native")]
+pub struct OnnxOutput {
+    tensor: Tensor<'static>,
+    #[pyo3(get)]
+    address: usize,
+}
+
+#[pymethods]
+impl OnnxOutput {
+    #[getter]
+    fn dtype(&self) -> &'static str {
+        self.tensor.dtype().name()
+    }
+
+    #[getter]
+    fn shape(&self) -> Vec<usize> {
+        self.tensor.shape().into()
+    }
+}
+
+/// Lends the arrays to `run`, with the GIL released.
+fn run_with(
+    py: Python<'_>,
+    arrays: &[Array],
+    outputs: &[String],
+    run: impl FnOnce(&[(&str, Tensor)], &[&str]) -> bitmend::Result<Vec<Tensor<'static>>> + Send,
+) -> PyResult<Vec<OnnxOutput>> {
+    let mut inputs = Vec::new();
+    for (name, dtype, shape, address, len) in arrays {
+        let known = DType::ALL.iter().find(|known| known.name() == dtype);
+        let dtype = known.ok_or_else(|| PyValueError::new_err(format!("unknown dtype {dtype}")))?;
+        let start = std::ptr::with_exposed_provenance(*address);
+        // SAFETY: the caller holds each array, which is contiguous, until this call returns.
+        let bytes =
+            if *len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, *len) } };
+        inputs.push((&**name, Tensor::from_bytes(*dtype, shape, bytes).map_err(convert::error)?));
+    }
+    let outputs: Vec<_> = outputs.iter().map(String::as_str).collect();
+    let tensors = py.detach(|| run(&inputs, &outputs)).map_err(convert::error)?;
+    let wrap = |mut tensor: Tensor<'static>| {
+        let address = tensor.output_address().map_or(0, <*mut u8>::expose_provenance);
+        OnnxOutput { tensor, address }
+    };
+    Ok(tensors.into_iter().map(wrap).collect())
+}
+
+fn signature<'py>(py: Python<'py>, ports: &[Port]) -> PyResult<Signature<'py>> {
+    let axis = |axis: &Axis| match axis {
+        Axis::Fixed(size) => size.into_bound_py_any(py),
+        Axis::Dynamic(name) => Some(name).filter(|name| !name.is_empty()).into_bound_py_any(py),
+    };
+    let port = |port: &Port| {
+        let shape = port.shape.iter().map(axis).collect::<PyResult<_>>()?;
+        Ok((port.name.clone(), port.dtype.name(), shape))
+    };
+    ports.iter().map(port).collect()
+}
+
+/// A session that nothing guards.
+#[pyclass(frozen, module = "bitmend._native")]
+pub struct OnnxEngine(Arc<Engine>);
+
+#[pymethods]
+impl OnnxEngine {
+    #[new]
+    fn new(py: Python<'_>, model: PathBuf, options: &str) -> PyResult<Self> {
+        let options = convert::from_json(options)?;
+        let engine = py.detach(|| Engine::new(&model, &options)).map_err(convert::error)?;
+        Ok(Self(Arc::new(engine)))
+    }
+
+    fn inputs<'py>(&self, py: Python<'py>) -> PyResult<Signature<'py>> {
+        signature(py, self.0.inputs())
+    }
+
+    fn outputs<'py>(&self, py: Python<'py>) -> PyResult<Signature<'py>> {
+        signature(py, self.0.outputs())
+    }
+
+    fn blocks(&self) -> Vec<Block> {
+        let block = |region: &bitmend::Region| {
+            let (addresses, dtype) = binding::memory_of(region);
+            (region.name().into(), addresses.start, addresses.len() / dtype.size(), dtype.name())
+        };
+        self.0.regions().iter().map(block).collect()
+    }
+
+    fn layers(&self) -> Vec<String> {
+        self.0.layers()
+    }
+
+    fn out_of_reach(&self) -> Vec<(&str, &str)> {
+        self.0.out_of_reach().collect()
+    }
+
+    fn run(
+        &self,
+        py: Python<'_>,
+        arrays: Vec<Array>,
+        outputs: Vec<String>,
+    ) -> PyResult<Vec<OnnxOutput>> {
+        run_with(py, &arrays, &outputs, |inputs, outputs| self.0.run(inputs, outputs))
+    }
+}

@@ -1,0 +1,72 @@
+//! An ONNX classifier as a campaign's workload. Faults strike the memory that the engine computes
+//! from, with its weights reordered and packed.
+
+use std::path::Path;
+
+use image::RgbImage;
+
+use super::images::{self, Answer, AnswerKey};
+use super::settings::Settings;
+use crate::campaign::{Description, Score, Workload};
+use crate::cli::output;
+use crate::dataset::{Classes, Data};
+use crate::error::Result;
+use crate::onnx::Engine;
+use crate::region::Region;
+use crate::zoo::onnx::Feeder;
+use crate::zoo::{Choice, top_class};
+
+pub(super) struct Images {
+    feeder: Feeder,
+    engine: Engine,
+    batches: Vec<Vec<RgbImage>>,
+    key: AnswerKey,
+    description: Description,
+}
+
+impl Images {
+    pub fn new(settings: &Settings, choice: &Choice, data: Data) -> Result<Self> {
+        let (feeder, engine) = Feeder::load(choice)?;
+        for (name, reason) in engine.out_of_reach() {
+            output::warn(format_args!("faults will not strike {name}: it {reason}"));
+        }
+        let mut description = images::describe(settings, choice)?;
+        description.layers = engine.layers();
+        let count = feeder.scores(&[feeder.blank()], |x, names| engine.run(x, names))?[0].len();
+        let files = images::choose(settings, &data, &Classes::new(count, &feeder.card.labels))?;
+        let preprocess = &feeder.card.preprocess;
+        let read = |file: &Path| preprocess.square(file);
+        let (batches, key) =
+            images::decode(settings, files, preprocess, &mut description, read, Ok)?;
+        Ok(Self { feeder, engine, batches, key, description })
+    }
+
+    fn answers(&self) -> Result<Vec<Answer>> {
+        let mut answers = Vec::new();
+        for batch in &self.batches {
+            let rows = self.feeder.scores(batch, |x, names| self.engine.run(x, names))?;
+            answers.extend(rows.iter().map(|scores| top_class(scores)));
+        }
+        Ok(answers)
+    }
+}
+
+// SAFETY: the engine keeps its weights in place, and reads them only during a run.
+unsafe impl Workload for Images {
+    fn weights(&self) -> Vec<Region> {
+        self.engine.regions()
+    }
+
+    fn describe(&self) -> Description {
+        self.description.clone()
+    }
+
+    fn baseline(&mut self) -> Result<Score> {
+        let answers = self.answers()?;
+        Ok(self.key.keep_clean(answers))
+    }
+
+    fn evaluate(&mut self, _: &[&str]) -> Result<Score> {
+        Ok(self.key.score(&self.answers()?))
+    }
+}

@@ -1,0 +1,92 @@
+//! Finds and loads ONNX Runtime's shared library, once for the process.
+
+use std::env::{self, consts};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::{Mutex, PoisonError};
+
+use ort::LoadDynamicError;
+
+use crate::error::{Error, Result};
+use crate::text::printable;
+
+const NO_TELEMETRY: &str = "ORT_DISABLE_TELEMETRY";
+
+/// Loads the library, unless that has been done. `chosen` is the library or a folder that holds it.
+pub(super) fn load(chosen: Option<&Path>) -> Result<()> {
+    static LOADED: Mutex<bool> = Mutex::new(false);
+    let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+    if *loaded {
+        return Ok(());
+    }
+    let path = find(chosen)?;
+    if env::var_os(NO_TELEMETRY).is_none() {
+        // The engine starts to report usage as its environment is made, which is before its own
+        // switch can be called. Only this variable stops that.
+        // SAFETY: Rust's readers of the environment are locked out meanwhile. A program whose C
+        // threads read it is told in the module's documentation to set the variable itself.
+        unsafe { env::set_var(NO_TELEMETRY, "1") };
+    }
+    let environment = ort::init_from(&path).map_err(explain)?;
+    // This does nothing if the program has set up `ort` for itself.
+    environment.with_name("bitmend").with_telemetry(false).commit();
+    *loaded = true;
+    Ok(())
+}
+
+fn find(chosen: Option<&Path>) -> Result<PathBuf> {
+    let named = || env::var_os("ORT_DYLIB_PATH").filter(|path| !path.is_empty()).map(PathBuf::from);
+    match chosen.map(PathBuf::from).or_else(named).or_else(python_package) {
+        Some(folder) if folder.is_dir() => in_folder(&folder),
+        // `ort` would start a relative path from the program's own folder.
+        Some(file) if file.exists() => std::path::absolute(&file).map_err(|e| Error::file(file, e)),
+        Some(name) => Ok(name),
+        None => Ok(format!("{}onnxruntime{}", consts::DLL_PREFIX, consts::DLL_SUFFIX).into()),
+    }
+}
+
+/// The folder of the `onnxruntime` wheel, if the Python on the path has it. It is not imported.
+fn python_package() -> Option<PathBuf> {
+    // The first entry of the path is the current folder, from which nothing may be loaded.
+    const SCRIPT: &str = "import sys; sys.path = [p for p in sys.path if p]; import importlib.util as u; \
+                          print(u.find_spec('onnxruntime').submodule_search_locations[0])";
+    let mut python = Command::new("python3");
+    let output = python.args(["-c", SCRIPT]).stdin(Stdio::null()).output().ok()?;
+    let folder = String::from_utf8(output.stdout).ok()?;
+    output.status.success().then(|| folder.trim_end().into())
+}
+
+/// The library in a wheel's package, in a release archive, or in the folder itself.
+fn in_folder(folder: &Path) -> Result<PathBuf> {
+    let stem = format!("{}onnxruntime.", consts::DLL_PREFIX);
+    let is_library = |path: &PathBuf| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        name.starts_with(&stem) && name.contains(consts::DLL_SUFFIX) && path.is_file()
+    };
+    let entries = ["capi", "lib", "."].into_iter().flat_map(|sub| folder.join(sub).read_dir());
+    let library = entries.flatten().flatten().map(|entry| entry.path()).find(is_library);
+    let library = library.ok_or_else(|| unusable(&format!("{} lacks it", folder.display())))?;
+    std::path::absolute(&library).map_err(|error| Error::file(library, error))
+}
+
+fn explain(error: LoadDynamicError) -> Error {
+    unusable(&match &error {
+        LoadDynamicError::BadVersion { version_str, path } => {
+            format!("{} is version {version_str}, which is too old", path.display())
+        }
+        LoadDynamicError::MissingApi { path } => format!("{} is another library", path.display()),
+        LoadDynamicError::Dlopen { error, path } => match std::error::Error::source(error) {
+            Some(cause) => cause.to_string(),
+            None => format!("{}: {error}", path.display()),
+        },
+    })
+}
+
+fn unusable(why: &str) -> Error {
+    Error::Device(format!(
+        "cannot load ONNX Runtime's library: {}. Run `pip install \"onnxruntime>=1.{}\"`, or set \
+         ORT_DYLIB_PATH to such a library",
+        printable(why),
+        ort::MINOR_VERSION
+    ))
+}
