@@ -14,33 +14,46 @@
 
 #include "api.h"
 
-using Work = std::function<void()>;
+namespace emulator {
+struct Caller;
+class Schedule;
+}  // namespace emulator
+
+// One item on a stream. A kernel has `blocks`, and `run` is then the work of one of its threads.
+struct Work {
+    std::function<void()> run;
+    unsigned blocks = 0;
+    // It cannot start before this stream has done so many items.
+    CUstream awaited = nullptr;
+    uint64_t position = 0;
+};
+
+// Its destructor is called when no graph, and no launch of one, holds it any longer.
+struct CUuserObject_st {
+    std::shared_ptr<void> held;
+};
 
 struct CUgraph_st {
-    std::vector<Work> nodes;
+    // Each queues its work on the stream that the graph is launched on.
+    std::vector<std::function<void(CUstream)>> nodes;
+    std::vector<std::shared_ptr<void>> objects;
+    // These three matter while it is being captured.
+    CUstreamCaptureMode mode;
+    const emulator::Caller* capturer;
     bool invalid = false;
 };
 
 struct CUgraphExec_st : CUgraph_st {};
 
-// Nothing on a stream runs until something waits for it, and then only as far as it must.
+// Nothing on a stream runs until something waits for it; see schedule.h.
 struct CUstream_st {
     CUcontext device;
     std::deque<Work> queue{};
     uint64_t queued = 0, done = 0;
     std::unique_ptr<CUgraph_st> capture{};
 
-    void run_to(uint64_t position) {
-        while (done < position) {
-            const Work work = std::move(queue.front());
-            queue.pop_front();
-            work();
-            ++done;
-        }
-    }
-
     void push(Work work) {
-        if (capture) return capture->nodes.push_back(std::move(work));
+        if (capture) return capture->nodes.push_back([work](CUstream on) { on->push(work); });
         queue.push_back(std::move(work));
         ++queued;
     }
@@ -62,7 +75,13 @@ struct CUctx_st {
     std::deque<CUstream_st> streams{};
     // Sizes by address.
     std::map<uint64_t, size_t> memory{}, pinned{};
+    // The part of `memory` that belongs to another context, so that kernels cannot reach it.
+    std::map<uint64_t, size_t> foreign{};
     size_t events = 0;
+    // While it is full, no device memory can be allocated.
+    bool full = false;
+    // Set while its streams are interleaved.
+    std::shared_ptr<emulator::Schedule> schedule{};
     // While it is held, all that waits for this device blocks.
     bool held = false;
     size_t blocked = 0;

@@ -4,7 +4,6 @@
 // allow, and streams in no helpful order. New memory holds rubbish. The host cannot follow a device
 // address, and a copy must lie inside one allocation. A free waits for nothing, and poisons.
 
-#include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -12,6 +11,7 @@
 
 #include "device.h"
 #include "module.h"
+#include "schedule.h"
 #include "shim.h"
 
 using namespace emulator;
@@ -45,9 +45,29 @@ bool ruin_captures(Pick ruined) {
     return any;
 }
 
-// For the calls that NVIDIA names potentially unsafe during a capture.
+// For the calls that NVIDIA names potentially unsafe. Unless a thread is relaxed, its own captures
+// forbid them; in the global mode, so do other threads' global captures.
 bool forbidden_by_capture() {
-    return ruin_captures([](auto&) { return caller.mode != CU_STREAM_CAPTURE_MODE_RELAXED; });
+    return ruin_captures([](CUstream_st& stream) {
+        const CUgraph_st& capture = *stream.capture;
+        if (capture.capturer != &caller) {
+            return caller.mode == CU_STREAM_CAPTURE_MODE_GLOBAL &&
+                   capture.mode == CU_STREAM_CAPTURE_MODE_GLOBAL;
+        }
+        return caller.mode != CU_STREAM_CAPTURE_MODE_RELAXED &&
+               capture.mode != CU_STREAM_CAPTURE_MODE_RELAXED;
+    });
+}
+
+// For the calls that wait for the whole device, as a free may. No thread and no mode allows them.
+bool any_capture() {
+    return ruin_captures([](CUstream_st&) { return true; });
+}
+
+CUstreamCaptureStatus capture_status(CUstream stream) {
+    if (!stream->capture) return CU_STREAM_CAPTURE_STATUS_NONE;
+    return stream->capture->invalid ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
+                                    : CU_STREAM_CAPTURE_STATUS_ACTIVE;
 }
 
 void block_while_held(Lock& lock) {
@@ -81,12 +101,15 @@ bool release(std::map<uint64_t, size_t>& blocks, uint64_t address) {
     return true;
 }
 
-Order thread_order() {
-    const std::string name = std::getenv("BITMEND_THREAD_ORDER") ?: "shuffled";
-    if (name == "forward") return Order::forward;
-    if (name == "reverse") return Order::reverse;
-    if (name != "shuffled") fail("BITMEND_THREAD_ORDER must be forward, reverse or shuffled");
-    return Order::shuffled;
+// An event stands for its stream's work so far.
+void record(CUevent event, CUstream stream) {
+    event->time = std::make_shared<double>();
+    stream->push({[time = event->time] {
+        const auto now = std::chrono::steady_clock::now().time_since_epoch();
+        *time = std::chrono::duration<double, std::milli>(now).count();
+    }});
+    event->stream = stream;
+    event->position = stream->queued;
 }
 
 }  // namespace
@@ -173,12 +196,9 @@ CUresult cuCtxGetCurrent(CUcontext* context) { ANSWER(context, current()); }
 
 CUresult cuCtxSynchronize() {
     CALL(true);
-    REQUIRE(!ruin_captures([](auto&) { return true; }), STREAM_CAPTURE_UNSUPPORTED);
+    REQUIRE(!any_capture(), STREAM_CAPTURE_UNSUPPORTED);
     block_while_held(lock);
-    auto& streams = current()->streams;
-    std::for_each(streams.rbegin(), streams.rend(),
-                  [](auto& stream) { stream.run_to(stream.queued); });
-    return CUDA_SUCCESS;
+    return drain(current()), CUDA_SUCCESS;
 }
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
@@ -207,39 +227,54 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned rows, uns
     REQUIRE(blocks > 0 && threads == BLOCK_THREADS && rows * layers * height * depth == 1,
             INVALID_VALUE);
     REQUIRE(shared_bytes == 0 && !extra, INVALID_VALUE);
-    static const Order order = thread_order();
     const auto* first = static_cast<const uint64_t*>(arguments[0]);
     std::vector<uint64_t> job(first, first + JOB_BYTES / 8);
-    stream->push([=] { launch(blocks, order, function->thread, job.data()); });
+    stream->push({[=] { function->thread(job.data()); }, blocks});
     return CUDA_SUCCESS;
 }
 
 CUresult cuMemAlloc_v2(CUdeviceptr* address, size_t len) {
     UNSAFE_CALL();
     REQUIRE(len > 0, INVALID_VALUE);
+    REQUIRE(!current()->full, OUT_OF_MEMORY);
     void* start = allocate(current()->memory, len, DEVICE_BIT);
     REQUIRE(start, OUT_OF_MEMORY);
     ANSWER(address, uint64_t(start) | DEVICE_BIT);
 }
 
 CUresult cuMemFree_v2(CUdeviceptr address) {
-    UNSAFE_CALL();
+    CALL(true);
+    REQUIRE(!any_capture(), STREAM_CAPTURE_UNSUPPORTED);
+    current()->foreign.erase(address);
     return release(current()->memory, address) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
-CUresult cuMemHostAlloc(void** start, size_t len, unsigned) {
+CUresult cuMemHostAlloc(void** start, size_t len, unsigned flags) {
     UNSAFE_CALL();
+    REQUIRE((flags & ~CU_MEMHOSTALLOC_DEVICEMAP) == 0, INVALID_VALUE);
     REQUIRE(*start = allocate(current()->pinned, len, 0), OUT_OF_MEMORY);
     return CUDA_SUCCESS;
 }
 
+CUresult cuMemHostGetDevicePointer_v2(CUdeviceptr* address, void* start, unsigned flags) {
+    CALL(true);
+    REQUIRE(flags == 0 && inside(current()->pinned, uint64_t(start), 1), INVALID_VALUE);
+    ANSWER(address, uint64_t(start) | DEVICE_BIT);
+}
+
 CUresult cuMemFreeHost(void* start) {
-    UNSAFE_CALL();
+    CALL(true);
+    REQUIRE(!any_capture(), STREAM_CAPTURE_UNSUPPORTED);
     return release(current()->pinned, uint64_t(start)) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr address) {
-    CALL(false);
+    CALL(attribute == CU_POINTER_ATTRIBUTE_DEVICE_POINTER);
+    if (attribute == CU_POINTER_ATTRIBUTE_DEVICE_POINTER) {
+        REQUIRE(inside(current()->memory, address, 1), INVALID_VALUE);
+        REQUIRE(!inside(current()->foreign, address, 1), INVALID_VALUE);
+        ANSWER(static_cast<CUdeviceptr*>(value), address);
+    }
     REQUIRE(attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, INVALID_VALUE);
     for (const CUctx_st& device : driver.devices) {
         if (inside(device.memory, address, 1)) ANSWER(static_cast<int*>(value), device.ordinal);
@@ -250,7 +285,7 @@ CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdev
 CUresult cuMemsetD8Async(CUdeviceptr target, unsigned char byte, size_t len, CUstream stream) {
     CALL_ON(stream);
     REQUIRE(inside(current()->memory, target, len), INVALID_VALUE);
-    stream->push([=] { std::memset(on_host(target), byte, len); });
+    stream->push({[=] { std::memset(on_host(target), byte, len); }});
     return CUDA_SUCCESS;
 }
 
@@ -260,7 +295,7 @@ CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr target, const void* source, size_t len
     REQUIRE(inside(current()->memory, target, len), INVALID_VALUE);
     std::string staged(static_cast<const char*>(source), len);
     stream->push(
-        [target, staged = std::move(staged)] { staged.copy(on_host(target), staged.size()); });
+        {[target, staged = std::move(staged)] { staged.copy(on_host(target), staged.size()); }});
     return CUDA_SUCCESS;
 }
 
@@ -271,9 +306,9 @@ CUresult cuMemcpyDtoHAsync_v2(void* target, CUdeviceptr source, size_t len, CUst
     const bool pageable = !inside(current()->pinned, uint64_t(target), len);
     REQUIRE(!ruin_captures([&](auto& other) { return pageable && &other == stream; }),
             STREAM_CAPTURE_UNSUPPORTED);
-    stream->push([=] { std::memcpy(target, on_host(source), len); });
+    stream->push({[=] { std::memcpy(target, on_host(source), len); }});
     if (pageable && caller.tracing) caller.trace += "(pageable) ";
-    if (pageable) stream->run_to(stream->queued);
+    if (pageable) run_to(stream, stream->queued);
     return CUDA_SUCCESS;
 }
 
@@ -281,7 +316,7 @@ CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr target, CUdeviceptr source, size_t len
     CALL_ON(stream);
     REQUIRE(inside(current()->memory, target, len) && inside(current()->memory, source, len),
             INVALID_VALUE);
-    stream->push([=] { std::memcpy(on_host(target), on_host(source), len); });
+    stream->push({[=] { std::memcpy(on_host(target), on_host(source), len); }});
     return CUDA_SUCCESS;
 }
 
@@ -298,7 +333,7 @@ CUresult cuStreamSynchronize(CUstream stream) {
             STREAM_CAPTURE_UNSUPPORTED);
     REQUIRE(!forbidden_by_capture(), STREAM_CAPTURE_UNSUPPORTED);
     block_while_held(lock);
-    stream->run_to(stream->queued);
+    run_to(stream, stream->queued);
     return CUDA_SUCCESS;
 }
 
@@ -326,20 +361,28 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
     // A driver allows this, but the host could then never wait for the event.
     REQUIRE(!ruin_captures([&](auto& other) { return &other == stream; }),
             STREAM_CAPTURE_UNSUPPORTED);
-    event->time = std::make_shared<double>();
-    stream->push([time = event->time] {
-        const auto now = std::chrono::steady_clock::now().time_since_epoch();
-        *time = std::chrono::duration<double, std::milli>(now).count();
-    });
-    event->stream = stream;
-    event->position = stream->queued;
+    return record(event, stream), CUDA_SUCCESS;
+}
+
+// Each launch of the graph records the event.
+CUresult cuEventRecordWithFlags(CUevent event, CUstream stream, unsigned flags) {
+    CALL_ON(stream);
+    REQUIRE(event->device == current(), INVALID_HANDLE);
+    REQUIRE(flags == CU_EVENT_RECORD_EXTERNAL && stream->capture, INVALID_VALUE);
+    stream->capture->nodes.push_back([event](CUstream on) { record(event, on); });
     return CUDA_SUCCESS;
 }
 
 CUresult cuEventSynchronize(CUevent event) {
     UNSAFE_CALL();
     block_while_held(lock);
-    if (event->stream) event->stream->run_to(event->position);
+    if (event->stream) run_to(event->stream, event->position);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventQuery(CUevent event) {
+    UNSAFE_CALL();
+    REQUIRE(!event->stream || event->stream->done >= event->position, NOT_READY);
     return CUDA_SUCCESS;
 }
 
@@ -357,27 +400,51 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
     REQUIRE(flags == 0, INVALID_VALUE);
     REQUIRE(!ruin_captures([&](auto& other) { return &other == stream; }),
             STREAM_CAPTURE_ISOLATION);
-    if (event->stream) {
-        stream->push(
-            [other = event->stream, position = event->position] { other->run_to(position); });
-    }
+    stream->push({[] {}, 0, event->stream, event->position});
     return CUDA_SUCCESS;
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
     CALL_ON(stream);
-    if (!stream->capture) ANSWER(status, CU_STREAM_CAPTURE_STATUS_NONE);
-    ANSWER(status, stream->capture->invalid ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
-                                            : CU_STREAM_CAPTURE_STATUS_ACTIVE);
+    ANSWER(status, capture_status(stream));
 }
 
-// Only the strictest mode is emulated, which is torch's.
 CUresult cuStreamBeginCapture_v2(CUstream stream, CUstreamCaptureMode mode) {
     REQUIRE(stream, STREAM_CAPTURE_UNSUPPORTED);
     CALL_ON(stream);
-    REQUIRE(mode == CU_STREAM_CAPTURE_MODE_GLOBAL, INVALID_VALUE);
     REQUIRE(!stream->capture, ILLEGAL_STATE);
-    stream->capture = std::make_unique<CUgraph_st>();
+    stream->capture.reset(new CUgraph_st{{}, {}, mode, &caller});
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id,
+                                   CUgraph* graph, const CUgraphNode** nodes, size_t* count) {
+    CALL_ON(stream);
+    REQUIRE(graph && !id && !nodes && !count, INVALID_VALUE);
+    *status = capture_status(stream);
+    if (*status == CU_STREAM_CAPTURE_STATUS_ACTIVE) *graph = stream->capture.get();
+    return CUDA_SUCCESS;
+}
+
+// Only one reference to each object is emulated.
+CUresult cuUserObjectCreate(CUuserObject* object, void* data, CUhostFn destroy, unsigned count,
+                            unsigned flags) {
+    CALL(false);
+    REQUIRE(count == 1 && flags == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC, INVALID_VALUE);
+    ANSWER(object, new CUuserObject_st{std::shared_ptr<void>(data, destroy)});
+}
+
+CUresult cuUserObjectRelease(CUuserObject object, unsigned count) {
+    CALL(false);
+    REQUIRE(count == 1, INVALID_VALUE);
+    return delete object, CUDA_SUCCESS;
+}
+
+CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned count,
+                                 unsigned flags) {
+    CALL(false);
+    REQUIRE(graph && count == 1 && flags == 0, INVALID_VALUE);
+    graph->objects.push_back(object->held);
     return CUDA_SUCCESS;
 }
 
@@ -396,7 +463,8 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, uns
 
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
     CALL_ON(stream);
-    for (const Work& node : executable->nodes) stream->push(node);
+    for (const auto& node : executable->nodes) node(stream);
+    stream->push({[objects = executable->objects] {}});
     return CUDA_SUCCESS;
 }
 

@@ -1,6 +1,8 @@
 // The handles that tests have on the double, beyond the driver's own interface.
 
 #include "device.h"
+#include "schedule.h"
+#include "shim.h"
 
 using namespace emulator;
 
@@ -37,6 +39,27 @@ size_t emulator_hold(size_t ordinal, bool held) {
     driver.devices.at(ordinal).held = held;
     driver.released.notify_all();
     return driver.devices.at(ordinal).blocked;
+}
+
+// Runs what is queued, and interleaves later work by this seed; with 0, no longer. Answers false if
+// this build cannot.
+bool emulator_interleave(size_t ordinal, uint64_t seed) {
+    std::lock_guard lock(driver.mutex);
+    interleave(&driver.devices.at(ordinal), seed);
+    return CAN_INTERLEAVE;
+}
+
+// While a device is full, allocations of its memory fail.
+void emulator_fill(size_t ordinal, bool full) {
+    std::lock_guard lock(driver.mutex);
+    driver.devices.at(ordinal).full = full;
+}
+
+// Makes an allocation that of another context on the same device.
+void emulator_disown(size_t ordinal, uint64_t address) {
+    std::lock_guard lock(driver.mutex);
+    CUctx_st& device = driver.devices.at(ordinal);
+    device.foreign[address] = device.memory.at(address);
 }
 
 // The number of allocations and events that are alive on a device.

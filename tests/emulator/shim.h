@@ -1,10 +1,12 @@
 // What the kernels need of CUDA, in plain C++. Each thread of a block is a fibre, which runs until
-// it has to wait for others; see block.cpp. So atomics are ordinary operations here.
+// it has to wait for others; see block.cpp. Only one runs at a time, so atomics are ordinary
+// operations here, and memory is never seen out of order.
 
 #pragma once
 
 #include <cstdint>
 #include <cstring>
+#include <functional>
 
 namespace emulator {
 
@@ -12,16 +14,30 @@ namespace emulator {
 constexpr uint64_t DEVICE_BIT = 1ull << 62;
 constexpr unsigned BLOCK_THREADS = 256, WARP_THREADS = 32;
 
-// The order in which blocks, warps and lanes take their turns.
-enum class Order { forward, reverse, shuffled };
+// The sanitizer watches the bounds of static arrays, and not of those that each thread has.
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool CAN_INTERLEAVE = false;
+#define __shared__ static
+#else
+constexpr bool CAN_INTERLEAVE = true;
+// Blocks that are interleaved run on different threads. As on a GPU, each finds what another left.
+#define __shared__ static thread_local
+#endif
 
 struct Index {
     unsigned x;
 };
 
 [[noreturn]] void fail(const char* what);
-// Runs `thread(argument)` for each thread of each block.
-void launch(unsigned blocks, Order order, void (*thread)(const void*), const void* argument);
+// Runs `thread` for each thread of each block, one block after the other.
+void launch(unsigned blocks, const std::function<void()>& thread);
+
+// The fibres of one block, which last for good. `pause` is called wherever other blocks may run.
+struct Block;
+Block* new_block(std::function<void()> pause);
+void run_block(Block* block, unsigned number, unsigned blocks, const std::function<void()>& thread);
+// Lets other blocks run, if they are interleaved.
+void step();
 // Waits for the whole block, which must all come from this line. Answers the OR of their votes.
 bool barrier(bool vote, int line);
 // Waits for the whole warp. Answers the value of the lane `distance` away, by XOR.
@@ -35,8 +51,6 @@ inline emulator::Index threadIdx, blockIdx, gridDim;
 #define __device__
 #define __forceinline__ inline
 #define __launch_bounds__(threads, resident)
-// Blocks run one at a time. As on a GPU, each finds what the last one left.
-#define __shared__ static
 #define __syncthreads() void(emulator::barrier(false, __LINE__))
 #define __syncthreads_or(vote) emulator::barrier(vote, __LINE__)
 
@@ -51,8 +65,12 @@ T* at(unsigned long long address) {
     return reinterpret_cast<T*>(address ^ emulator::DEVICE_BIT);
 }
 
-inline void __threadfence() {}
-inline uint4 __ldcg(const uint4* source) { return *source; }
+inline void __threadfence() { emulator::step(); }
+
+template <class T>
+T __ldcg(const T* source) {
+    return *source;
+}
 
 inline unsigned long long __shfl_xor_sync(unsigned mask, unsigned long long value,
                                           unsigned distance) {
@@ -70,26 +88,37 @@ constexpr T max(T a, T b) {
     return a < b ? b : a;
 }
 
-template <class T>
-T atomicExch(T* target, T value) {
+template <class T, class Change>
+T atomically(T* target, Change change) {
+    emulator::step();
     const T old = *target;
-    *target = value;
+    *target = change(old);
     return old;
 }
 
 template <class T>
+T atomicExch(T* target, T value) {
+    return atomically(target, [&](T) { return value; });
+}
+
+template <class T>
+T atomicCAS(T* target, T expected, T value) {
+    return atomically(target, [&](T old) { return old == expected ? value : old; });
+}
+
+template <class T>
 T atomicAdd(T* target, T value) {
-    return atomicExch(target, *target + value);
+    return atomically(target, [&](T old) { return old + value; });
 }
 
 template <class T>
 T atomicXor(T* target, T value) {
-    return atomicExch(target, *target ^ value);
+    return atomically(target, [&](T old) { return old ^ value; });
 }
 
 template <class T>
 T atomicMax(T* target, T value) {
-    return atomicExch(target, max(*target, value));
+    return atomically(target, [&](T old) { return max(old, value); });
 }
 
 template <class To, class From>

@@ -6,7 +6,7 @@ use std::cell::Cell;
 use bitmend::{Config, Error, OnFailure, Policy, Result, Statistics};
 
 use super::{forward, own_double};
-use crate::support::{Model, TILE, noise};
+use crate::support::{Model, TILE, integrity, noise};
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
 
@@ -188,5 +188,59 @@ fn a_failure_of_any_driver_call_comes_out_as_an_error_and_loses_no_repair() {
             assert!(n > 20);
             break;
         }
+    }
+}
+
+fn count(calls: &[String], name: &str) -> usize {
+    calls.iter().filter(|call| call.starts_with(name)).count()
+}
+
+#[test]
+fn no_scan_and_no_repair_needs_memory_from_a_full_device() {
+    let Some((target, gpu, double)) = own_double() else { return };
+    let (model, stream) = (Model::f32(target, &[8 * 4096]), gpu.stream().stream());
+    let guard = model.guard(Config::default().on_failure(OnFailure::Approximate));
+    let live = model.guard(Config::default().policy(Policy::ZScore).statistics(Statistics::Live));
+    double.fill(gpu.ordinal, true);
+    model.inject("wipe=30000", 1).unwrap();
+    assert!(!guard.scan(false).unwrap().clean);
+    assert!(integrity(forward(&guard, stream)).retryable && model.is_intact());
+    model.memory.flip(30);
+    assert_eq!(forward(&live, stream).unwrap().approximate, 1);
+    model.memory.write(0, &noise(7 * TILE, 1));
+    assert!(guard.scan(true).unwrap().approximate > 0);
+}
+
+#[test]
+fn the_parity_takes_as_many_calls_for_five_tiles_as_for_one() {
+    let Some((target, _, double)) = own_double() else { return };
+    let model = Model::f32(target, &[8 * 4096]);
+    let guard = model.guard(Config::default());
+    let [one, five] = [1, 5].map(|tiles| {
+        model.memory.write(0, &noise(tiles * TILE, 1));
+        let calls = double.trace(|| guard.scan(true).unwrap()).1;
+        assert!(model.is_intact());
+        calls
+    });
+    assert_eq!(count(&five, "cuLaunchKernel"), 4, "scan, repair, stripes and rebuild");
+    assert_eq!(one, five);
+}
+
+#[test]
+fn an_injection_takes_one_launch_each_way_for_65536_elements() {
+    let Some((target, _, double)) = own_double() else { return };
+    let model = Model::f32(target, &[50_000, 50_000]);
+    for (fault, batches) in [("flips=1", 1), ("flips=3000", 1), ("burst=328000", 2)] {
+        let (injection, calls) = double.trace(|| model.inject(fault, 1).unwrap());
+        let waits = |calls| count(calls, "cuStreamSynchronize") + count(calls, "cuCtxSynchronize");
+        assert_eq!(count(&calls, "cuMemcpy"), 0, "{fault}");
+        assert_eq!(
+            (count(&calls, "cuLaunchKernel"), waits(&calls)),
+            (2 * batches, 2 * batches + 2)
+        );
+        assert!(calls.len() < 24 && !model.is_intact(), "{calls:?}");
+        // SAFETY: the model is alive.
+        let calls = double.trace(|| unsafe { injection.undo() }.unwrap()).1;
+        assert!(count(&calls, "cuLaunchKernel") == batches && model.is_intact());
     }
 }

@@ -61,6 +61,22 @@ impl Double {
         hook!(emulator_hold(ordinal: usize, held: bool) -> usize)
     }
 
+    /// Runs what is queued. From then on the seed picks among the blocks of all streams' kernels;
+    /// 0 ends that. Returns false if this build of the double cannot interleave.
+    pub fn interleave(self, ordinal: usize, seed: u64) -> bool {
+        hook!(emulator_interleave(ordinal: usize, seed: u64) -> bool)
+    }
+
+    /// While a device is full, allocations of its memory fail.
+    pub fn fill(self, ordinal: usize, full: bool) {
+        hook!(emulator_fill(ordinal: usize, full: bool) -> ());
+    }
+
+    /// Makes an allocation that of another context on the same device.
+    pub fn disown(self, ordinal: usize, address: usize) {
+        hook!(emulator_disown(ordinal: usize, address: usize) -> ());
+    }
+
     /// The number of allocations and events that are alive on a device.
     pub fn resources(self, ordinal: usize) -> usize {
         hook!(emulator_resources(ordinal: usize) -> usize)

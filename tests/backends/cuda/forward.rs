@@ -2,7 +2,7 @@
 
 use bitmend::{Config, DType, Device, Guard, OnFailure, Policy, Region, Report, Tier, internals};
 
-use super::{forward, own_device};
+use super::{forward, own_device, own_double};
 use crate::support::{Memory, Model, REFERENCE, TILE, Tensor, integrity, noise};
 
 #[test]
@@ -77,19 +77,6 @@ fn lost_tables_fail_each_forward_in_flight() {
         }
         assert!(model.is_intact());
     }
-}
-
-#[test]
-fn scans_on_several_streams_take_turns() {
-    let Some((target, gpu)) = own_device() else { return };
-    let (model, lanes) = (Model::f32(target, &[50_000]), [(); 3].map(|()| gpu.stream()));
-    let guard = model.guard(Config::default());
-    model.inject("flips=12", 2).unwrap();
-    let [first, second, third] = lanes.map(|lane| guard.begin(&[lane.stream()]).unwrap());
-    let repaired = guard.finish(third).unwrap().repaired;
-    assert!(lanes[0].is_idle() && lanes[1].is_idle());
-    assert!(guard.finish(first).unwrap().clean && guard.finish(second).unwrap().clean);
-    assert!(repaired == 12 && model.is_intact());
 }
 
 #[test]
@@ -259,4 +246,29 @@ fn the_remaining_kernels_find_a_suspect_and_read_all_bytes() {
     });
     assert!(seen[0].0.contains_key("t0"));
     assert_eq!(seen[0], seen[1]);
+}
+
+#[test]
+fn a_scan_does_not_wait_for_another_streams_backlog() {
+    let Some((target, gpu, _)) = own_double() else { return };
+    let (model, [busy, free]) = (Model::f32(target, &[5000]), [(); 2].map(|()| gpu.stream()));
+    let guard = model.guard(Config::default());
+    let marker = Memory::new(target, &[0; 4]);
+    model.inject("flips=12", 2).unwrap();
+    busy.fill(marker.start(), 1, 4);
+    let behind = guard.begin(&[busy.stream()]).unwrap();
+    assert_eq!(forward(&guard, free.stream()).unwrap().repaired, 12);
+    assert!(guard.poll().unwrap().clean && !busy.is_idle());
+    assert!(guard.finish(behind).unwrap().clean && model.is_intact());
+}
+
+#[test]
+fn memory_of_another_context_on_the_device_is_refused() {
+    let Some((target, gpu, double)) = own_double() else { return };
+    let model = Model::f32(target, &[100]);
+    double.disown(gpu.ordinal, model.memory.start());
+    let error = model.try_guard(Config::default()).unwrap_err().to_string();
+    assert!(error.starts_with("t0 ") && error.contains("primary context"), "{error}");
+    let error = model.inject("flips=1", 0).unwrap_err().to_string();
+    assert!(error.contains("primary context") && model.is_intact(), "{error}");
 }

@@ -2,13 +2,8 @@
 
 use bitmend::{Config, Guard, Policy, Statistics, internals};
 
-use super::rig::{Graph, Lane};
-use super::{forward, own_device, own_double};
+use super::{capture, forward, own_device, own_double};
 use crate::support::{Memory, Model, TILE, integrity, noise};
-
-fn capture(guard: &Guard, lane: Lane) -> Graph {
-    lane.capture(|| assert!(forward(guard, lane.stream()).unwrap().clean))
-}
 
 #[test]
 fn a_replay_repairs_ahead_of_its_forward_and_poll_reports_it() {

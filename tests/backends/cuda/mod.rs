@@ -4,10 +4,12 @@
 //! the suite runs on the libcuda that the loader finds, and on nothing else. A real GPU then needs
 //! `--test-threads=1`, since one test's wait for the device would ruin another's capture.
 
+mod captures;
 mod costs;
 mod double;
 mod forward;
 mod graphs;
+mod races;
 pub mod rig;
 
 use std::sync::OnceLock;
@@ -15,7 +17,7 @@ use std::sync::OnceLock;
 use bitmend::{Device, Guard, Report, Result, Stream};
 
 use self::double::Double;
-use self::rig::Gpu;
+use self::rig::{Gpu, Graph, Lane};
 use crate::emulator::{self, say};
 use crate::support::{REFERENCE, Target};
 
@@ -60,4 +62,9 @@ fn own_double() -> Option<(Target, Gpu, Double)> {
 
 fn forward(guard: &Guard, stream: Stream) -> Result<Report> {
     guard.finish(guard.begin(&[stream])?)
+}
+
+/// A graph of a scan, with no forward behind it.
+fn capture(guard: &Guard, lane: Lane) -> Graph {
+    lane.capture(|| assert!(forward(guard, lane.stream()).unwrap().clean))
 }

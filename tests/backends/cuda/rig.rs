@@ -108,7 +108,10 @@ impl Lane {
 
     /// Captures what `work` queues, in the mode that torch uses. Panics if the capture is ruined.
     pub fn capture(self, work: impl FnOnce()) -> Graph {
-        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
+        self.capture_in(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL, work)
+    }
+
+    pub fn capture_in(self, mode: sys::CUstreamCaptureMode, work: impl FnOnce()) -> Graph {
         let (mut graph, mut executable) = (null_mut(), null_mut());
         driver!(self.gpu, cuStreamBeginCapture_v2(handle(self.stream), mode));
         work();
