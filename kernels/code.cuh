@@ -7,7 +7,7 @@
 #pragma once
 
 #include "field.cuh"
-#include "tables.cuh"
+#include "share.cuh"
 
 constexpr u32 MAX_ERRORS = CHECK_WORDS / 2;
 // The degree of a tile's first word. The check words and the digest come before it.
@@ -27,7 +27,7 @@ struct Codeword {
     Tile tile;
     u64 seed;
     // The candidate: what the tile may have been when it was sealed.
-    u32 words[TILE_WORDS];
+    alignas(16) u32 words[TILE_WORDS];
     Code stored;
 
     // Copies a tile and its check data. Answers false if its descriptor or the seed is lost.
@@ -43,7 +43,11 @@ struct Codeword {
             stored.pairs[threadIdx.x] = tables.code(number)[threadIdx.x];
         }
         __syncthreads();
-        for (u32 i = threadIdx.x; i < TILE_WORDS; i += THREADS) words[i] = tile.word(i);
+        const Share share(tile);
+#pragma unroll
+        for (u32 i = 0; i < PIECES; ++i) {
+            *reinterpret_cast<uint4*>(words + piece_offset(i) / 4) = share.pieces[i];
+        }
         __syncthreads();
         return tile.len > 0;
     }
@@ -67,6 +71,11 @@ struct Codeword {
         for (u32 i = 0; i < WARPS; ++i) total += sums[i];
         __syncthreads();
         return total;
+    }
+
+    // True if both stored digests are this one. The spare vouches for the check words.
+    DEVICE bool is_sealed_with(u64 digest) const {
+        return stored.digest == digest && stored.spare - weigh_check(seed, stored.pairs) == digest;
     }
 
     // Makes the candidate the tile as it was sealed, if it is that or within the code's reach of

@@ -10,7 +10,9 @@ struct Job {
     u64 base, control, token;
     // `Format`. These and the next line's offsets count 64-bit words from the base.
     u64 spans, weight_tiles, parity_bytes, record_words, digests, records[3], codes;
-    u64 status, lost, dirty, hints, log, log_capacity;
+    u64 status, lost, dirty, turns, known, hints, log, log_capacity;
+    // The address of this scan's own Verdict, if the host is to read one.
+    u64 verdict;
     // The tiles to work on.
     u64 first_tile, end_tile;
     // Zero for a scan that only looks.
@@ -22,16 +24,35 @@ struct Job {
 
 // Counters that only grow, and then two words that the host writes.
 struct Status {
-    u64 repaired, approximate, check_data, logged;
+    u64 repaired, approximate, check_data;
+    // Entries of the log that were begun, and that are complete.
+    u64 logged, written;
     // Tiles that became lost or changed while lost; tiles that stopped being lost.
     u64 failures, recovered;
     // Votes on a record that no copy won.
     u64 broken;
-    // Tiles of weights that scans left damaged for the forward behind them: launched, and replayed.
-    u64 exposed, replays_exposed;
+    // Tiles of weights that replays left damaged for the forward behind them; see Verdict.
+    u64 replays_on_known, replays_on_new;
+    // The source of marks for dirty tiles.
+    u64 marks;
     // What `logged` was when the log was last emptied.
     u64 log_start;
     u64 answer;
+};
+
+// What one scan tells the host. It lies in host memory, so nothing has to be copied after a scan,
+// and a clean one writes nothing. The host clears the flags, and kernels only set them.
+struct Verdict {
+    // The scan changed the Status.
+    u64 news;
+    // It left weights damaged: just as the host had given them up, or in some other way.
+    u64 known_damage, new_damage;
+    // It met a record that no copy won.
+    u64 broken;
+};
+
+struct Element {
+    u64 address, width, bits;
 };
 
 enum Tier : u32 { UNWRITTEN, CODE, PARITY, EXPONENT };

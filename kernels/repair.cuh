@@ -15,12 +15,6 @@ DEVICE void store_code(const Tables& tables, u32 tile, const Code& code) {
     tables.digest(tile) = code.digest;
 }
 
-DEVICE bool operator!=(const Code& a, const Code& b) {
-    bool differ = a.digest != b.digest || a.spare != b.spare;
-    for (u32 i = 0; i < CHECK_WORDS / 2; ++i) differ |= a.pairs[i] != b.pairs[i];
-    return differ;
-}
-
 // A candidate beside the tile as it was found. Lives in shared memory.
 struct Repair : Codeword {
     u32 as_found[TILE_WORDS];
@@ -56,12 +50,13 @@ struct Repair : Codeword {
                 store_element(tile.address + offset, width, new_bits);
             }
         }
-        const Code& code = encode(sealed_digest);
-        if (threadIdx.x == 0) {
-            const bool stale = code != stored;
-            const u64 damaged = u64(stale) + u64(is_parity && differs);
-            if (damaged) atomicAdd(&tables.status().check_data, damaged);
-            if (stale && tier != UNWRITTEN) store_code(tables, tile.number, code);
+        // Encoding takes as long as all the rest, so it is left out if the check data is whole.
+        const bool stale = !is_sealed_with(sealed_digest);
+        const u64 damaged = u64(stale) + u64(is_parity && differs);
+        if (threadIdx.x == 0 && damaged) tables.count(&Status::check_data, damaged);
+        if (stale && tier != UNWRITTEN) {
+            const Code& code = encode(sealed_digest);
+            if (threadIdx.x == 0) store_code(tables, tile.number, code);
         }
         return true;
     }
@@ -73,38 +68,51 @@ struct Repair : Codeword {
     }
 };
 
-// Tier 1, on the tiles that `scan_exact` marked. With none, each thread reads a word and returns.
-//
-// A mark is cleared only after its repair. So if graphs are replayed on two streams at once, both
-// repair the tile, with the same words, and neither forward starts early.
-KERNEL(repair, 2) {
-    __shared__ Repair work;
-    __shared__ u32 marked[THREADS];
-    const Tables tables(job);
-    if (!tables.base) return;
+// Calls `take(tile, note)`, on all threads, for each of the block's tiles whose `note(tile)` is not
+// zero. With none, each thread reads a word and returns.
+template <class Note, class Take>
+DEVICE void noted_tiles(const Job& job, Note note, Take take) {
+    __shared__ u32 notes[THREADS];
+    const u32 end = u32(job.end_tile), stride = gridDim.x;
 #pragma unroll 1
-    for (u32 first = blockIdx.x; first < job.end_tile; first += THREADS * gridDim.x) {
-        const u32 mine = first + threadIdx.x * gridDim.x;
-        marked[threadIdx.x] = mine < job.end_tile && tables.dirty(mine);
-        if (!__syncthreads_or(marked[threadIdx.x])) continue;
+    for (u32 first = u32(job.first_tile) + blockIdx.x; first < end; first += THREADS * stride) {
+        const u32 mine = first + threadIdx.x * stride;
+        notes[threadIdx.x] = mine < end ? note(mine) : 0;
+        if (!__syncthreads_or(notes[threadIdx.x] != 0)) continue;
 #pragma unroll 1
-        for (u32 slot = 0; slot < THREADS; ++slot) {
-            const u32 number = first + slot * gridDim.x;
-            if (!marked[slot] || !work.load(tables, number)) continue;
-            const u64 found = work.digest();
-            u64 sealed = found;
-            const bool whole =
-                work.confirm(sealed) && work.restore(tables, sealed, job.repair ? CODE : UNWRITTEN);
-            __threadfence();
-            __syncthreads();
-            if (threadIdx.x == 0) {
-                tables.leave(number, whole ? 0 : found | 1);
-                __threadfence();
-                tables.dirty(number) = 0;
-            }
+        for (u32 slot = 0, number = first; slot < THREADS && number < end;
+             ++slot, number += stride) {
+            if (notes[slot]) take(number, notes[slot]);
         }
         __syncthreads();
     }
+}
+
+// Tier 1, on the tiles that are marked.
+//
+// Scans on other streams may run meanwhile. A mark is cleared only once its tile is whole, so a scan
+// that finds its mark gone may let its forward start. A lost tile stays marked, and each scan finds
+// out for itself what has become of it.
+KERNEL(repair, 2) {
+    __shared__ Repair work;
+    const Tables tables(job);
+    if (!tables.base) return;
+    const auto mark_of = [&](u32 number) { return __ldcg(&tables.dirty(number)); };
+    noted_tiles(job, mark_of, [&](u32 number, u32 mark) {
+        tables.begin_turn(number);
+        if (!work.load(tables, number)) return tables.end_turn(number);
+        const u64 found = work.digest();
+        // The host may be writing that word, and all threads must agree.
+        const bool given_up = __syncthreads_or(tables.known(number) == (found | 1));
+        u64 sealed = found;
+        const bool whole = given_up ? work.is_sealed_with(found)
+                                    : work.confirm(sealed) &&
+                                          work.restore(tables, sealed, job.repair ? CODE : UNWRITTEN);
+        tables.end_turn(number, [&] {
+            tables.leave(number, whole ? 0 : found | 1);
+            whole ? void(atomicCAS(&tables.dirty(number), mark, 0u)) : tables.mark(number);
+        });
+    });
 }
 
 // Computes the check data of the tiles as they are now.
@@ -136,7 +144,7 @@ struct Stripe {
     }
 
     DEVICE u32 read(u32 index) const {
-        return u32((u64(place(index + 1)) << 32 | place(index)) >> shift);
+        return u32((u64(__ldcg(&place(index + 1))) << 32 | __ldcg(&place(index))) >> shift);
     }
 
     DEVICE void fold_in(u32 index, u32 word) const {
@@ -155,26 +163,31 @@ KERNEL(stripes, 4) {
     });
 }
 
-// Tier 2, in one block, on the first tile. The stripe holds what is wrong, and is kept up to date.
-// `job.step` says that all weights are confirmed: their parity then needs no digest to vouch for
-// it.
+// Tier 2, on the tiles that are lost. The stripe holds what is wrong, and is kept up to date. A tile
+// that shares places with another may read them too early and fail; the host then runs this again.
+// `job.step` says that all weights are confirmed: their parity then needs no digest to vouch for it.
 KERNEL(rebuild, 1) {
     __shared__ Repair work;
     const Tables tables(job);
-    const u32 number = u32(job.first_tile);
-    if (!work.load(tables, number)) return;
-    const Stripe errors(job, work.tile);
-    for (u32 i = threadIdx.x; i < work.word_count(); i += THREADS) {
-        work.words[i] ^= errors.read(i) & work.mask(i);
-    }
-    __syncthreads();
-    u64 digest = work.digest();
-    const bool trusted = job.step && number >= job.weight_tiles;
-    if (!(work.confirm(digest) || trusted) || !work.restore(tables, digest, PARITY)) return;
-    for (u32 i = threadIdx.x; i < work.word_count(); i += THREADS) {
-        errors.fold_in(i, work.words[i] ^ work.as_found[i]);
-    }
-    if (threadIdx.x == 0) tables.leave(number, 0);
+    const auto is_lost = [&](u32 number) { return u32(__ldcg(&tables.lost(number)) != 0); };
+    noted_tiles(job, is_lost, [&](u32 number, u32) {
+        tables.begin_turn(number);
+        if (!work.load(tables, number)) return tables.end_turn(number);
+        const Stripe errors(job, work.tile);
+        for (u32 i = threadIdx.x; i < work.word_count(); i += THREADS) {
+            work.words[i] ^= errors.read(i) & work.mask(i);
+        }
+        __syncthreads();
+        u64 digest = work.digest();
+        const bool trusted = job.step && number >= job.weight_tiles;
+        const bool whole = (work.confirm(digest) || trusted) && work.restore(tables, digest, PARITY);
+        for (u32 i = threadIdx.x; whole && i < work.word_count(); i += THREADS) {
+            errors.fold_in(i, work.words[i] ^ work.as_found[i]);
+        }
+        tables.end_turn(number, [&] {
+            if (whole) tables.leave(number, 0);
+        });
+    });
 }
 
 // Tier 3, in one block: the exponent repair of the first tile, which stays lost with a new digest.

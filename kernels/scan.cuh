@@ -3,54 +3,11 @@
 
 #pragma once
 
-#include "tables.cuh"
+#include "share.cuh"
 
-constexpr u32 PIECES = TILE_BYTES / 16 / THREADS;
 // While warp 0 finds a batch's tiles, this one fetches their check data, and later judges them.
 constexpr u32 JUDGE = 1;
 constexpr u32 VETTER = 2;
-
-DEVICE u32 piece_offset(u32 piece) { return 16 * (piece * THREADS + threadIdx.x); }
-
-// One thread's part of a tile, padded with zeros.
-struct Share {
-    uint4 pieces[PIECES];
-
-    DEVICE explicit Share(const Tile& tile) {
-        const u64 address = tile.address;
-        const u32 aligned_len = address % 16 == 0 ? tile.len : 0;
-        if (aligned_len == TILE_BYTES) {
-            // No branch between these, so that all four are in flight together.
-#pragma unroll
-            for (u32 i = 0; i < PIECES; ++i) {
-                pieces[i] = __ldcg(at<uint4>(address + piece_offset(i)));
-            }
-            return;
-        }
-#pragma unroll
-        for (u32 i = 0; i < PIECES; ++i) {
-            const u32 offset = piece_offset(i), word = offset / 4;
-            if (offset + 16 <= aligned_len) {
-                pieces[i] = __ldcg(at<uint4>(address + offset));
-            } else if (offset >= tile.len) {
-                pieces[i] = {0, 0, 0, 0};
-            } else {
-                pieces[i] = {tile.word(word), tile.word(word + 1), tile.word(word + 2),
-                             tile.word(word + 3)};
-            }
-        }
-    }
-
-    // Calls `take(i, first, second)` for each pair of words.
-    template <class Take>
-    DEVICE void pairs(Take take) const {
-#pragma unroll
-        for (u32 i = 0; i < PIECES; ++i) {
-            take(2 * i, pieces[i].x, pieces[i].y);
-            take(2 * i + 1, pieces[i].z, pieces[i].w);
-        }
-    }
-};
 
 DEVICE void vet_records(const Tables& tables) {
     if (warp() != VETTER) return;
@@ -65,7 +22,7 @@ DEVICE void vet_records(const Tables& tables) {
 KERNEL(scan_exact, 4) {
     __shared__ u64 sums[WARPS][LANES];
     __shared__ struct {
-        u64 seed, digest, spare, lost;
+        u64 seed, digest, spare;
         bool keyed;
     } sealed[LANES];
     const Tables tables(job);
@@ -74,38 +31,40 @@ KERNEL(scan_exact, 4) {
 
     KeyPair keys[2 * PIECES];
     const auto prepare = [&](u32 number, bool mine) {
-        u64 seed;
-        const bool keyed = tables.seed(seed);
         if (warp() == JUDGE && mine) {
+            u64 seed;
+            const bool keyed = tables.seed(seed);
             const u64* code = tables.code(number);
             const u64 spare = code[CODE_WORDS - 1] - weigh_check(seed, code);
-            sealed[lane()] = {seed, tables.digest(number), spare, tables.lost(number), keyed};
+            sealed[lane()] = {seed, tables.digest(number), spare, keyed};
         }
+        // Keys that were kept from the last batch would not leave this step enough registers.
 #pragma unroll
-        for (u32 i = 0; i < 2 * PIECES; ++i) {
-            keys[i] = key_pair(seed, piece_offset(i / 2) / 8 + i % 2);
-        }
+        for (KeyPair& pair : keys) pair = {};
     };
     const auto visit = [&](u32 slot, const Tile& tile) {
+        const Share share(tile);
+        // Keys are odd. They are made here, while the batch's first tile is on its way.
+        if (keys[0].even == 0) {
+#pragma unroll
+            for (u32 i = 0; i < 2 * PIECES; ++i) {
+                keys[i] = key_pair(sealed[slot].seed, piece_offset(i / 2) / 8 + i % 2);
+            }
+        }
         u64 sum = 0;
-        Share(tile).pairs(
-            [&](u32 i, u32 first, u32 second) { sum += keys[i].weigh(first, second); });
+        share.pairs([&](u32 i, u32 first, u32 second) { sum += keys[i].weigh(first, second); });
         sum = warp_sum(sum);
         if (lane() == 0) sums[warp()][slot] = sum;
     };
-    const auto conclude = [&](const Tile& tile) {
-        if (warp() != JUDGE || !sealed[lane()].keyed) return;
+    const auto conclude = [&](const Tile* tiles, u32 count) {
+        if (warp() != JUDGE || lane() >= count) return;
+        const Tile& tile = tiles[lane()];
         const auto& was = sealed[lane()];
+        if (tile.len == 0 || !was.keyed) return;
         u64 digest = salt(was.seed, tile.number, tile.len);
 #pragma unroll
         for (u32 i = 0; i < WARPS; ++i) digest += sums[i][lane()];
-        if (digest == was.digest && digest == was.spare) {
-            if (was.lost) tables.leave(tile.number, 0);
-        } else if (was.lost == (digest | 1)) {
-            tables.leave(tile.number, was.lost);
-        } else {
-            tables.dirty(tile.number) = 1;
-        }
+        if (digest != was.digest || digest != was.spare) tables.mark(tile.number);
     };
     sweep(tables, prepare, visit, conclude);
 }
@@ -149,7 +108,8 @@ DEVICE void outliers(const Tile& tile, const Bounds& bounds, Take take) {
 
 // Policy `zscore`: the bounds test and the exponent repair. A read-only tile with outliers is lost.
 KERNEL(scan_zscore, 4) {
-    __shared__ u32 stuck[LANES];
+    // A bit for each slot whose tile has outliers.
+    __shared__ u32 damaged;
     __shared__ u64 was_lost[LANES];
     const Tables tables(job);
     if (!tables.base) return;
@@ -157,25 +117,33 @@ KERNEL(scan_zscore, 4) {
 
     const auto prepare = [&](u32 number, bool mine) {
         if (warp() != JUDGE || !mine) return;
-        stuck[lane()] = 0;
+        if (lane() == 0) damaged = 0;
         was_lost[lane()] = tables.lost(number);
     };
     const auto visit = [&](u32 slot, const Tile& tile) {
         if (!is_float(tile.dtype) || contains(Share(tile), tile.bounds, width_of(tile.dtype))) {
             return;
         }
-        outliers(tile, tile.bounds, [&](u32 offset, u64 bits) {
-            if (job.repair && !tile.writable) {
-                atomicExch(&stuck[slot], 1u);
-            } else {
+        outliers(tile, tile.bounds, [&](u32, u64) { atomicOr(&damaged, 1u << slot); });
+    };
+    const auto conclude = [&](const Tile* tiles, u32 count) {
+        const auto is_stuck = [&](u32 slot) {
+            return (damaged >> slot & 1) && job.repair && !tiles[slot].writable;
+        };
+        if (warp() == JUDGE && lane() < count && tiles[lane()].len > 0 &&
+            (is_stuck(lane()) || was_lost[lane()])) {
+            tables.leave(tiles[lane()].number, is_stuck(lane()));
+        }
+#pragma unroll 1
+        for (u32 slot = 0; slot < count && damaged >> slot; ++slot) {
+            if (!(damaged >> slot & 1) || is_stuck(slot)) continue;
+            const Tile& tile = tiles[slot];
+            tables.begin_turn(tile.number);
+            outliers(tile, tile.bounds, [&](u32 offset, u64 bits) {
                 const u64 repaired = tile.bounds.repair(Float(tile.dtype), bits);
                 tables.correct(tile, offset, bits, repaired, job.repair ? EXPONENT : UNWRITTEN);
-            }
-        });
-    };
-    const auto conclude = [&](const Tile& tile) {
-        if (warp() == JUDGE && (stuck[lane()] || was_lost[lane()])) {
-            tables.leave(tile.number, stuck[lane()]);
+            });
+            tables.end_turn(tile.number);
         }
     };
     sweep(tables, prepare, visit, conclude);

@@ -13,6 +13,9 @@ constexpr u32 PLACE_WORDS = 4;
 // A tile's check words, then its spare digest.
 constexpr u32 CODE_WORDS = CHECK_WORDS / 2 + 1;
 
+// Some tens of milliseconds: far longer than any repair of one tile.
+constexpr u32 TRIES_FOR_A_TURN = 1 << 16;
+
 using Record = u64[RECORD_WORDS];
 
 // The bitwise majority of three copies, or else any one of them, if its hash confirms it.
@@ -78,6 +81,59 @@ struct Tables {
     DEVICE u32& dirty(u32 tile) const { return from<u32>(job.dirty)[tile]; }
     // Zero, or for a tile that the device could not repair, its digest then, made odd.
     DEVICE u64& lost(u32 tile) const { return from(job.lost)[tile]; }
+    // What `lost` was when the host gave the tile up, having done all that it could.
+    DEVICE u64 known(u32 tile) const { return __ldcg(from(job.known) + tile); }
+
+    DEVICE void tell(u64 Verdict::*flag) const {
+        if (job.verdict) *static_cast<volatile u64*>(&(at<Verdict>(job.verdict)->*flag)) = 1;
+    }
+
+    // Adds to a counter, and answers what it was.
+    DEVICE u64 count(u64 Status::*counter, u64 amount = 1) const {
+        tell(&Verdict::news);
+        return atomicAdd(&(status().*counter), amount);
+    }
+
+    DEVICE void count_broken() const {
+        tell(&Verdict::broken);
+        count(&Status::broken);
+    }
+
+    // Scans on all streams share the marks, so no two are alike. A repair can then clear the mark
+    // that it saw before it read the tile, and leave one that came later.
+    DEVICE void mark(u32 tile) const {
+        atomicExch(&dirty(tile), u32(atomicAdd(&status().marks, 2ull)) | 1);
+    }
+
+    // Blocks of different scans take turns on a damaged tile, so that each repair is counted once.
+    // Nothing else depends on it, since they would all write the same words. So the wait is bounded,
+    // and a flip in the flag cannot hang the device. The whole block calls these two.
+    DEVICE void begin_turn(u32 tile) const {
+        if (threadIdx.x == 0 && job.repair) {
+#pragma unroll 1
+            for (u32 tries = 0; tries < TRIES_FOR_A_TURN; ++tries) {
+                if (atomicExch(from<u32>(job.turns) + tile, 1u) != 1) break;
+            }
+            __threadfence();
+        }
+        __syncthreads();
+    }
+
+    // `last` is for thread 0 to call, once all that the block wrote is visible to the whole device.
+    template <class Last>
+    DEVICE void end_turn(u32 tile, Last last) const {
+        __threadfence();
+        __syncthreads();
+        if (threadIdx.x != 0) return;
+        __threadfence();
+        last();
+        __threadfence();
+        if (job.repair) atomicExch(from<u32>(job.turns) + tile, 0u);
+    }
+
+    DEVICE void end_turn(u32 tile) const {
+        end_turn(tile, [] {});
+    }
 
     DEVICE u64* copy(u32 which, u32 number) const {
         return from(job.records[which] + number * job.record_words);
@@ -86,7 +142,7 @@ struct Tables {
     DEVICE bool read(u32 number, Record& record) const {
         const bool won = vote(number, copy(0, number), copy(1, number), copy(2, number),
                               u32(job.record_words), record);
-        if (!won) atomicAdd(&status().broken, 1ull);
+        if (!won) count_broken();
         return won;
     }
 
@@ -110,7 +166,7 @@ struct Tables {
         }
         Record record;
         if (difference == 0 || !read(number, record)) return;
-        atomicAdd(&status().check_data, 1ull);
+        count(&Status::check_data);
 #pragma unroll
         for (u32 i = 0; i < RECORD_WORDS; ++i) {
             if (job.repair && i < job.record_words) a[i] = b[i] = c[i] = record[i];
@@ -147,32 +203,37 @@ struct Tables {
                 return;
             }
         }
-        atomicAdd(&status().broken, 1ull);
+        count_broken();
     }
 
-    // Counts and logs a wrong element, and only then writes it.
+    // Counts and logs a wrong element, and only then writes it. The log is a ring, whose capacity is
+    // a power of two.
     DEVICE void correct(const Tile& tile, u32 offset, u64 old_bits, u64 new_bits, Tier tier) const {
         Status& counts = status();
-        const u64 slot = atomicAdd(&counts.logged, 1ull) - counts.log_start;
-        if (slot < job.log_capacity) {
-            from<Entry>(job.log)[slot] = {u64(tile.number) << 32 | offset << 8 | tier, old_bits,
-                                          new_bits};
+        const u64 number = count(&Status::logged);
+        if (number - __ldcg(&counts.log_start) < job.log_capacity) {
+            from<Entry>(job.log)[number & (job.log_capacity - 1)] = {
+                u64(tile.number) << 32 | offset << 8 | tier, old_bits, new_bits};
         }
-        if (tier == UNWRITTEN) return;
-        atomicAdd(tier == EXPONENT ? &counts.approximate : &counts.repaired, 1ull);
+        if (tier != UNWRITTEN) {
+            atomicAdd(tier == EXPONENT ? &counts.approximate : &counts.repaired, 1ull);
+        }
         __threadfence();
-        store_element(tile.address + offset, width_of(tile.dtype), new_bits);
+        atomicAdd(&counts.written, 1ull);
+        if (tier != UNWRITTEN) store_element(tile.address + offset, width_of(tile.dtype), new_bits);
     }
 
-    // Notes how a scan leaves a tile: whole if `mark` is zero, and otherwise lost.
-    DEVICE void leave(u32 tile, u64 mark) const {
-        Status& counts = status();
-        if (atomicExch(&lost(tile), mark) != mark) {
-            atomicAdd(mark ? &counts.failures : &counts.recovered, 1ull);
+    // Notes how a scan leaves a tile: whole if `state` is zero, and otherwise lost. What it says of
+    // the forward behind it rests on nothing that another scan writes.
+    DEVICE void leave(u32 tile, u64 state) const {
+        if (atomicExch(&lost(tile), state) != state) {
+            __threadfence();
+            count(state ? &Status::failures : &Status::recovered);
         }
-        if (mark && job.repair && tile < job.weight_tiles) {
-            atomicAdd(job.control ? &counts.replays_exposed : &counts.exposed, 1ull);
-        }
+        if (!state || !job.repair || tile >= job.weight_tiles) return;
+        const bool is_known = state == known(tile);
+        tell(is_known ? &Verdict::known_damage : &Verdict::new_damage);
+        if (job.control) count(is_known ? &Status::replays_on_known : &Status::replays_on_new);
     }
 };
 
@@ -181,7 +242,7 @@ struct Tables {
 // One warp finds a whole batch at once, so the latency of descriptors is paid once and the warps
 // then stream through it with no barrier. All threads call `prepare(number, mine)`, where `mine`
 // says that their lane has a tile; then `visit(slot, tile)` for each tile; then, after a barrier,
-// `conclude(tile)` with their lane's. A tile whose descriptor is lost is left out.
+// `conclude(tiles, count)`. A tile whose descriptor is lost has no length, and is not visited.
 template <class Prepare, class Visit, class Conclude>
 DEVICE void sweep(const Tables& tables, Prepare prepare, Visit visit, Conclude conclude) {
     __shared__ Tile tiles[LANES];
@@ -199,7 +260,7 @@ DEVICE void sweep(const Tables& tables, Prepare prepare, Visit visit, Conclude c
             if (tiles[slot].len > 0) visit(slot, tiles[slot]);
         }
         __syncthreads();
-        if (lane() < count && tiles[lane()].len > 0) conclude(tiles[lane()]);
+        conclude(tiles, count);
         __syncthreads();
     }
 }
@@ -207,5 +268,6 @@ DEVICE void sweep(const Tables& tables, Prepare prepare, Visit visit, Conclude c
 template <class Visit>
 DEVICE void sweep(const Tables& tables, Visit visit) {
     sweep(
-        tables, [](u32, bool) {}, [&](u32, const Tile& tile) { visit(tile); }, [](const Tile&) {});
+        tables, [](u32, bool) {}, [&](u32, const Tile& tile) { visit(tile); },
+        [](const Tile*, u32) {});
 }

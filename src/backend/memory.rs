@@ -1,13 +1,31 @@
-//! Plain access to the memory of any device, for work off the hot path. On a GPU each copy comes
-//! after all work that is queued there, on any stream.
+//! Plain access to the memory of any device, for work off the hot path. On a GPU each read or write
+//! comes after all work that is queued there, on any stream, and so ruins a capture on that device.
 
 use std::ops::Range;
 use std::ptr::with_exposed_provenance_mut;
 
-use super::cuda;
-use crate::device::Device;
+use super::cuda::access as cuda;
+use crate::device::{Device, Stream};
+use crate::dtype::little_endian;
 use crate::error::Result;
 use crate::region::Region;
+
+/// Where one element lies. It is at most 8 bytes wide.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Place {
+    pub device: Device,
+    pub address: usize,
+    pub width: usize,
+}
+
+/// Waits for the work that is queued on a device: on its stream among `streams`, or if there is
+/// none, on all. Only the first is allowed while a graph is being captured there.
+pub(crate) fn wait(device: Device, streams: &[Stream]) -> Result<()> {
+    let Device::Cuda(ordinal) = device else { return Ok(()) };
+    let stream = streams.iter().find(|stream| stream.device == device);
+    // SAFETY: whoever made the `Stream` vouched for it.
+    unsafe { cuda::wait(ordinal, stream.map(|stream| stream.handle)) }
+}
 
 /// Copies the bytes at `address` into `bytes`.
 ///
@@ -36,6 +54,50 @@ pub(crate) unsafe fn write(device: Device, address: usize, bytes: &[u8]) -> Resu
     }
     // SAFETY: the caller vouches for the destination.
     unsafe { with_exposed_provenance_mut::<u8>(address).copy_from(bytes.as_ptr(), bytes.len()) };
+    Ok(())
+}
+
+/// The bits at each place. A GPU takes all of its places that follow one another together.
+///
+/// # Safety
+///
+/// Each place is valid for reads.
+pub(crate) unsafe fn gather(places: impl IntoIterator<Item = Place>) -> Result<Vec<u64>> {
+    let mut elements: Vec<_> = places.into_iter().map(|place| (place, 0)).collect();
+    for run in elements.chunk_by_mut(|a, b| a.0.device == b.0.device) {
+        if let Device::Cuda(ordinal) = run[0].0.device {
+            // SAFETY: passed on from the caller.
+            unsafe { cuda::gather(ordinal, run)? };
+            continue;
+        }
+        for (place, bits) in run {
+            let mut bytes = [0; 8];
+            // SAFETY: passed on from the caller.
+            unsafe { read(place.device, place.address, &mut bytes[..place.width])? };
+            *bits = little_endian(&bytes);
+        }
+    }
+    Ok(elements.into_iter().map(|(_, bits)| bits).collect())
+}
+
+/// Writes bits to each place, batched like [`gather`].
+///
+/// # Safety
+///
+/// Each place is valid for writes, and no two overlap.
+pub(crate) unsafe fn scatter(elements: impl IntoIterator<Item = (Place, u64)>) -> Result<()> {
+    let mut elements: Vec<_> = elements.into_iter().collect();
+    for run in elements.chunk_by_mut(|a, b| a.0.device == b.0.device) {
+        if let Device::Cuda(ordinal) = run[0].0.device {
+            // SAFETY: passed on from the caller.
+            unsafe { cuda::scatter(ordinal, run)? };
+            continue;
+        }
+        for (place, bits) in run {
+            // SAFETY: passed on from the caller.
+            unsafe { write(place.device, place.address, &bits.to_le_bytes()[..place.width])? };
+        }
+    }
     Ok(())
 }
 

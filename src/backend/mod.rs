@@ -37,6 +37,8 @@ pub enum Engine {
 
 /// One device's side of the guard. Slices of statistics have one entry for each group of the
 /// [`Layout`], which is `None` unless the group holds floats.
+///
+/// No call waits for the user's work on the device; [`memory::wait`] does that.
 pub(crate) trait Backend: Send {
     /// Median, MAD and the rest, of the weights as they are now.
     fn summarise(&mut self) -> Result<Vec<Option<Summary>>>;
@@ -101,9 +103,13 @@ pub(crate) trait Queue: Any {
     /// Hands over what a queued scan found. If it found nothing new, the device is not asked.
     fn collect(&mut self, receipt: &Receipt, findings: &mut Findings) -> Result<()>;
 
-    /// Waits for all scans and hands over what they found. The answer is about the graphs that
-    /// were replayed since the last poll.
+    /// Waits for the scans that have no ticket, and hands over what they found. The answer is about
+    /// the graphs that were replayed since the last poll.
     fn poll(&mut self, findings: &mut Findings) -> Result<Exposure>;
+
+    /// Says that all tiers are done with these tiles, and no others. While they stay as they are,
+    /// scans do not try them again, and take them for [`Exposure::KnownDamage`].
+    fn give_up(&mut self, tiles: &Lost) -> Result<()>;
 
     /// Waits for all scans and hands over what they found, and disables those in graphs.
     fn suspend(&mut self, findings: &mut Findings) -> Result<()>;
@@ -120,7 +126,7 @@ pub(crate) trait Queue: Any {
 pub(crate) enum Exposure {
     /// Weights as sealed, or as repaired.
     None,
-    /// Lost tiles that the host knew of when the scan was queued.
+    /// Lost tiles that had been given up when the scan ran.
     KnownDamage,
     /// Lost tiles that tiers 2 and 3 had not yet seen.
     NewDamage,

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::kept::Kept;
+use crate::backend::memory;
 use crate::device::Device;
 use crate::error::Result;
 use crate::fault::{Change, Place};
@@ -37,18 +38,18 @@ impl Clamp {
     ///
     /// The changes' places are valid for writes.
     pub unsafe fn apply(&self, changes: &[Change]) -> Result<bool> {
-        let mut rewrote = false;
+        let mut writes = Vec::new();
         for change in changes {
             let Some(&Range(float, low, high)) = self.0.get(&change.tensor) else { continue };
             let number = if float.is_nan(change.new_bits) { 0 } else { change.new_bits };
             let clamped = float.unrank(float.rank(number).clamp(low, high));
             if clamped != change.new_bits {
-                // SAFETY: passed on from the caller.
-                unsafe { change.place.write(clamped)? };
-                rewrote = true;
+                writes.push((change.place, clamped));
             }
         }
-        Ok(rewrote)
+        let rewrote = !writes.is_empty();
+        // SAFETY: passed on from the caller.
+        unsafe { memory::scatter(writes) }.map(|()| rewrote)
     }
 }
 
@@ -68,7 +69,7 @@ pub(super) unsafe fn secded(kept: &Kept, changes: &[Change]) -> Result<bool> {
             }
         }
     }
-    let mut whole = true;
+    let (mut whole, mut flips) = (true, Vec::new());
     for ((device, word), error) in errors {
         match decode(error) {
             Decoded::Uncorrectable => whole = false,
@@ -80,11 +81,15 @@ pub(super) unsafe fn secded(kept: &Kept, changes: &[Change]) -> Result<bool> {
                     || (kept.pieces.iter())
                         .any(|p| p.device == device && p.addresses().contains(&place.address));
                 if is_weight {
-                    // SAFETY: the byte is one of the weights.
-                    unsafe { place.write(place.read()? ^ 1 << (bit % 8))? };
+                    flips.push((place, 1 << (bit % 8)));
                 }
             }
         }
+    }
+    // SAFETY: each byte is one of the weights, and lies in a word of its own.
+    unsafe {
+        let found = memory::gather(flips.iter().map(|&(place, _)| place))?;
+        memory::scatter(flips.iter().zip(found).map(|(&(place, bit), byte)| (place, byte ^ bit)))?;
     }
     Ok(whole)
 }

@@ -13,14 +13,13 @@ use serde::Serialize;
 pub use self::parse::Fault;
 use self::parse::Kind;
 pub(crate) use self::sites::Neighbours;
+pub(crate) use crate::backend::memory::Place;
 use crate::backend::{Layout, memory};
-use crate::device::Device;
-use crate::dtype::little_endian;
 use crate::error::Result;
 use crate::region::Region;
 
 /// One element that an injection changed.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct Change {
     /// The tensor's name; for tied tensors, the first one given.
@@ -35,34 +34,6 @@ pub struct Change {
     pub(crate) place: Place,
 }
 
-/// Where a change lies. It says nothing about the fault, so it plays no part in comparisons.
-#[derive(Debug, Clone, Copy, Eq)]
-pub(crate) struct Place {
-    pub device: Device,
-    pub address: usize,
-    pub width: usize,
-}
-
-impl Place {
-    /// # Safety
-    ///
-    /// The place is valid for reads.
-    pub unsafe fn read(self) -> Result<u64> {
-        let mut bytes = [0; 8];
-        // SAFETY: passed on from the caller.
-        unsafe { memory::read(self.device, self.address, &mut bytes[..self.width])? };
-        Ok(little_endian(&bytes))
-    }
-
-    /// # Safety
-    ///
-    /// The place is valid for writes.
-    pub unsafe fn write(self, bits: u64) -> Result<()> {
-        // SAFETY: passed on from the caller.
-        unsafe { memory::write(self.device, self.address, &bits.to_le_bytes()[..self.width]) }
-    }
-}
-
 /// The bits that a fault hits in one element, whatever they hold.
 #[derive(Debug, Clone)]
 pub(crate) struct Strike {
@@ -72,11 +43,15 @@ pub(crate) struct Strike {
     pub bits: u64,
 }
 
-impl PartialEq for Place {
-    fn eq(&self, _: &Self) -> bool {
-        true
+/// Where a change lies says nothing about the fault, so it plays no part in comparisons.
+impl PartialEq for Change {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.tensor, self.index, self.old_bits, self.new_bits)
+            == (&other.tensor, other.index, other.old_bits, other.new_bits)
     }
 }
+
+impl Eq for Change {}
 
 /// What [`inject`] changed. Dropping it leaves the damage in place.
 #[derive(Debug, Clone)]
@@ -110,7 +85,7 @@ impl Injection {
     /// As for [`Self::undo`].
     unsafe fn write(&self, bits: impl Fn(&Change) -> u64) -> Result<()> {
         // SAFETY: each place is an element of one of the caller's regions.
-        self.changes.iter().try_for_each(|change| unsafe { change.place.write(bits(change)) })
+        unsafe { memory::scatter(self.changes.iter().map(|change| (change.place, bits(change)))) }
     }
 }
 
@@ -160,9 +135,9 @@ pub(crate) fn draw(
 pub(crate) unsafe fn strike(strikes: Vec<Strike>, fault: &Fault) -> Result<Injection> {
     let stuck = fault.stuck.or(matches!(fault.kind, Kind::Wipe(_)).then_some(false));
     let mut changes = Vec::new();
-    for Strike { tensor, index, place, bits } in strikes {
-        // SAFETY: passed on from the caller.
-        let old_bits = unsafe { place.read()? };
+    // SAFETY: passed on from the caller.
+    let found = unsafe { memory::gather(strikes.iter().map(|strike| strike.place))? };
+    for (Strike { tensor, index, place, bits }, old_bits) in strikes.into_iter().zip(found) {
         let new_bits = match stuck {
             None => old_bits ^ bits,
             Some(true) => old_bits | bits,

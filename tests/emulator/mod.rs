@@ -6,7 +6,7 @@ use std::process::Command;
 /// What `build` exits with when this machine cannot build it.
 const UNSUPPORTED: i32 = 77;
 
-/// The folder that holds the double as `libcuda.so`, or `None`, having said that it is skipped.
+/// The folder that holds the double as `libcuda.so.1`, or `None`, having said that it is skipped.
 pub fn folder() -> Option<&'static str> {
     let folder = concat!(env!("CARGO_TARGET_TMPDIR"), "/emulator");
     let build = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/emulator/build");

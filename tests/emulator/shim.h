@@ -112,6 +112,11 @@ T atomicAdd(T* target, T value) {
 }
 
 template <class T>
+T atomicOr(T* target, T value) {
+    return atomically(target, [&](T old) { return old | value; });
+}
+
+template <class T>
 T atomicXor(T* target, T value) {
     return atomically(target, [&](T old) { return old ^ value; });
 }

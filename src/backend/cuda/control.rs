@@ -7,7 +7,8 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::driver::{Context, Gpu};
+use super::driver::Context;
+use super::gpu::Gpu;
 use super::lock;
 use crate::backend::tables::{COPIES, PLACE_WORDS, signed, vote};
 use crate::code::mix;
@@ -56,7 +57,7 @@ impl Control {
     }
 
     /// Makes sure that the block still points to `base`.
-    pub fn vet(&self, gpu: &Gpu, base: u64) -> Result<Health> {
+    pub fn verify(&self, gpu: &Gpu, base: u64) -> Result<Health> {
         let mut found = Block::default();
         // SAFETY: the block is never freed.
         unsafe { gpu.read(self.address, &mut found)? };

@@ -4,16 +4,19 @@
 //! One allocation holds a device's check data and, after it, the kernels' working memory:
 //!
 //! ```text
-//! tables | status | lost tiles | dirty tiles | each tile's span | event log
+//! tables | status | lost | dirty | turns | known | hints | event log | scratch
 //! ```
+//!
+//! The five arrays have an item for each tile. The scratch serves one call of the host at a time:
+//! the stripe of a rebuild, a radix select, or the status, notes and log of a scan that only looks.
 
 use std::ffi::CStr;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::backend::Layout;
 use crate::backend::findings::Change;
 use crate::backend::tables::{COPIES, Format};
+use crate::backend::{Exposure, Layout};
 use crate::report::{Report, Tier};
 use crate::stats::Bounds;
 
@@ -37,10 +40,12 @@ pub(super) enum Kernel {
     CountDigits,
     PickDigits,
     LargestInside,
+    Gather,
+    Scatter,
 }
 
 impl Kernel {
-    pub const NAMES: [&CStr; 12] = [
+    pub const NAMES: [&CStr; 14] = [
         c"scan_exact",
         c"scan_zscore",
         c"bare_read",
@@ -53,6 +58,8 @@ impl Kernel {
         c"count_digits",
         c"pick_digits",
         c"largest_inside",
+        c"gather",
+        c"scatter",
     ];
 }
 
@@ -72,9 +79,12 @@ pub(super) struct Job {
     pub status: u64,
     pub lost: u64,
     pub dirty: u64,
+    pub turns: u64,
+    pub known: u64,
     pub hints: u64,
     pub log: u64,
     pub log_capacity: u64,
+    pub verdict: u64,
     pub first_tile: u64,
     pub end_tile: u64,
     pub repair: u64,
@@ -90,7 +100,9 @@ impl Job {
         let (status, tiles) = (format.words as u64, format.tiles as u64);
         let lost = status + size_of::<Status>() as u64 / 8;
         let dirty = lost + tiles;
-        let hints = dirty + tiles.div_ceil(2);
+        let turns = dirty + tiles.div_ceil(2);
+        let known = turns + tiles.div_ceil(2);
+        let hints = known + tiles;
         let elements = (layout.spans.iter())
             .map(|span| span.addresses.len() / layout.groups[span.group].dtype.size());
         Self {
@@ -104,18 +116,32 @@ impl Job {
             status,
             lost,
             dirty,
+            turns,
+            known,
             hints,
             log: hints + tiles.div_ceil(2),
-            log_capacity: elements.sum::<usize>().clamp(MIN_LOG, Report::MAX_EVENTS) as u64,
+            log_capacity: elements
+                .sum::<usize>()
+                .clamp(MIN_LOG, Report::MAX_EVENTS)
+                .next_power_of_two() as u64,
             end_tile: tiles,
             repair: 1,
             ..Self::default()
         }
     }
 
-    /// The size of the whole allocation.
-    pub fn bytes(&self) -> usize {
-        8 * self.log as usize + self.log_capacity as usize * size_of::<Entry>()
+    /// The word after the log, where the scratch starts.
+    pub fn end(&self) -> u64 {
+        self.log + self.log_capacity * size_of::<Entry>() as u64 / 8
+    }
+
+    /// The same scan, made to write nothing but the scratch. Its status and its notes on tiles end
+    /// where its log starts.
+    pub fn only_looking(self) -> Self {
+        let moved = |word| word - self.status + self.end();
+        let [status, lost, dirty, log] =
+            [self.status, self.lost, self.dirty, self.turns].map(moved);
+        Self { status, lost, dirty, log, repair: 0, ..self }
     }
 
     /// The address of a word of the allocation.
@@ -135,11 +161,13 @@ pub(super) struct Status {
     pub approximate: u64,
     pub check_data: u64,
     pub logged: u64,
+    pub written: u64,
     pub failures: u64,
     pub recovered: u64,
     pub broken: u64,
-    pub exposed: u64,
-    pub replays_exposed: u64,
+    pub replays_on_known: u64,
+    pub replays_on_new: u64,
+    pub marks: u64,
     pub log_start: u64,
     pub answer: u64,
 }
@@ -148,6 +176,37 @@ pub(super) struct Status {
 unsafe impl Zeroable for Status {}
 // SAFETY: as above.
 unsafe impl Pod for Status {}
+
+#[repr(C)]
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Verdict {
+    pub news: u64,
+    pub known_damage: u64,
+    pub new_damage: u64,
+    pub broken: u64,
+}
+
+impl Verdict {
+    pub fn exposure(&self) -> Exposure {
+        if self.broken != 0 {
+            Exposure::TablesLost
+        } else if self.new_damage != 0 {
+            Exposure::NewDamage
+        } else if self.known_damage != 0 {
+            Exposure::KnownDamage
+        } else {
+            Exposure::None
+        }
+    }
+}
+
+#[repr(C)]
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Element {
+    pub address: u64,
+    pub width: u64,
+    pub bits: u64,
+}
 
 /// The tile, offset and tier of a wrong element, its old bits, and its new ones.
 pub(super) type Entry = [u64; 3];

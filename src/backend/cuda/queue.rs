@@ -1,40 +1,83 @@
 //! The hot path: scans that are queued ahead of a forward, or captured in a graph.
+//!
+//! No scan waits for another. Each is followed by an event of its own, and those events are all
+//! that the host waits for, since a wait for the whole device would ruin any capture on it.
 
+use std::mem::{replace, swap};
 use std::ops::Range;
 
 use super::control::Health;
-use super::driver::Gpu;
-use super::job::{Job, Kernel, Status};
-use super::slots::exposure;
+use super::gpu::Gpu;
+use super::job::{Job, Kernel};
+use super::slots::Slot;
 use super::{Cuda, Receipt, Ticket};
-use crate::backend::{Exposure, Findings, Queue};
+use crate::backend::{Exposure, Findings, Lost, Queue};
 use crate::config::Policy;
 use crate::error::Result;
 
 impl Cuda {
-    /// The device, with this back end's scans done. The user's work may go on.
-    pub(super) fn settled(&mut self) -> Result<Gpu> {
+    /// Waits for all of this back end's scans on the user's streams. The user's work may go on.
+    pub(super) fn settle(&mut self, gpu: &Gpu) -> Result<()> {
         if self.untracked {
-            return self.idle();
+            gpu.wait_for_all()?;
+            (self.untracked, self.news) = (self.captured, true);
         }
+        self.wait_for_replays(gpu)?;
+        // SAFETY: events are never destroyed.
+        self.retire(|slot, _| unsafe { gpu.wait_for(slot.event) }.map(|()| true))
+    }
+
+    /// The device, after [`Self::settle`].
+    pub(super) fn settled(&mut self) -> Result<Gpu> {
         let gpu = self.context.enter()?;
-        if let Some(event) = self.in_flight {
-            // SAFETY: the event is one of this back end's slots.
-            unsafe { gpu.wait_for(event)? };
-            self.in_flight = None;
+        self.settle(&gpu).map(|()| gpu)
+    }
+
+    fn wait_for_replays(&mut self, gpu: &Gpu) -> Result<()> {
+        self.graphs.retain(|slot| !slot.is_abandoned());
+        // SAFETY: events are never destroyed.
+        self.graphs.iter().try_for_each(|slot| unsafe { gpu.wait_for(slot.event) })
+    }
+
+    /// Lets go of the scans that have ended, and notes whether they found anything. Of those that no
+    /// ticket has waited for, `has_ended` is asked, and told whether the ticket is gone.
+    fn retire(&mut self, has_ended: impl Fn(&Slot, bool) -> Result<bool>) -> Result<()> {
+        for number in (0..self.in_flight.len()).rev() {
+            let slot = &self.in_flight[number];
+            if slot.was_waited_for() || has_ended(slot, slot.is_abandoned())? {
+                let verdict = self.in_flight.swap_remove(number).verdict();
+                self.news |= verdict.news | verdict.new_damage != 0;
+            }
         }
-        Ok(gpu)
+        Ok(())
+    }
+
+    /// [`Self::retire`], with no wait.
+    fn retire_ended(&mut self) -> Result<()> {
+        let (context, tracked) = (self.context, !self.untracked);
+        self.retire(|slot, abandoned| {
+            // SAFETY: events are never destroyed.
+            Ok(abandoned && tracked && unsafe { context.enter()?.has_passed(slot.event)? })
+        })
     }
 
     /// Leaves no scan running, and none that a replay could start.
     pub(super) fn stop(&mut self) -> Result<Gpu> {
         if self.captured {
             // Replays that are queued already still get their scan, if they can be waited for.
-            let _ = self.idle();
+            let _ = self.settled();
             self.control.point(&self.context.enter()?, 0)?;
         }
         let gpu = self.settled()?;
         gpu.wait().map(|()| gpu)
+    }
+
+    /// Damage that a scan took for new may be some that was given up, if the device's note of that
+    /// has been struck. So the note is written again.
+    fn doubt_known(&mut self, exposure: Exposure) {
+        if exposure == Exposure::NewDamage {
+            self.known.take_if(|known| !known.is_empty());
+        }
     }
 }
 
@@ -45,68 +88,84 @@ impl Queue for Cuda {
     }
 
     unsafe fn enqueue(&mut self, tiles: Range<usize>, stream: usize) -> Result<Option<Ticket>> {
+        self.retire_ended()?;
         let gpu = self.context.enter()?;
+        let slot = self.context.slots.take(&gpu)?;
         // SAFETY: the caller vouches for the stream. The rest is this back end's, and `stop` waits
         // for the event, or for the whole device while `untracked` is set.
         unsafe {
             if gpu.is_capturing(stream)? {
-                (self.captured, self.untracked) = (true, true);
+                gpu.tie_to_graph(slot.clone(), stream)?;
+                self.graphs.retain(|slot| !slot.is_abandoned());
+                self.graphs.push(slot.clone());
+                self.captured = true;
+                let untracked = replace(&mut self.untracked, true);
                 let (control, token) = (self.control.address, self.control.token);
                 self.launch_scan(&gpu, Job { base: 0, control, token, ..self.job }, stream)?;
+                gpu.record_on_replay(slot.event, stream)?;
+                self.untracked = untracked;
                 return Ok(None);
             }
-            if self.untracked && !self.captured {
-                self.idle()?;
-            }
-            let ticket = self.slots.ticket(&gpu, self.issued + 1, self.seen)?;
-            if let Some(event) = self.in_flight {
-                gpu.queue_after(event, stream)?;
-            }
-            self.issued += 1;
-            self.untracked = true;
-            self.launch_scan(&gpu, self.job.on_tiles(tiles), stream)?;
-            let status = self.job.address(self.job.status);
-            gpu.read_later(status, ticket.slot.status, size_of::<Status>(), stream)?;
-            gpu.record(ticket.slot.event, stream)?;
-            (self.in_flight, self.untracked) = (Some(ticket.slot.event), self.captured);
-            Ok(Some(ticket))
+            self.in_flight.push(slot.clone());
+            let untracked = replace(&mut self.untracked, true);
+            let job = Job { verdict: slot.memory.on_device, ..self.job.on_tiles(tiles) };
+            self.launch_scan(&gpu, job, stream)?;
+            gpu.record(slot.event, stream)?;
+            self.untracked = untracked;
+            Ok(Some(Ticket { context: self.context, slot }))
         }
     }
 
     fn collect(&mut self, receipt: &Receipt, findings: &mut Findings) -> Result<()> {
-        if receipt.number == self.issued {
-            self.in_flight = None;
+        if self.untracked {
+            self.settled()?;
         }
-        if receipt.number > self.seen_through {
-            // Damage that was given up exposes every forward, and is no news.
-            let Status { exposed, replays_exposed, .. } = receipt.status;
-            if receipt.status == (Status { exposed, replays_exposed, ..self.seen }) {
-                (self.seen, self.seen_through) = (receipt.status, receipt.number);
-            } else {
-                let gpu = self.settled()?;
-                self.fetch(&gpu)?;
-            }
+        self.retire_ended()?;
+        self.doubt_known(receipt.exposure);
+        // A replay may have been the one to see that lost tiles are whole again.
+        let healed = receipt.exposure == Exposure::None && !self.fetched.lost.is_empty();
+        if self.news || healed {
+            self.fetch(&self.context.enter()?)?;
         }
         self.hand_over(findings)
     }
 
     fn poll(&mut self, findings: &mut Findings) -> Result<Exposure> {
-        if !self.captured && self.seen_through == self.issued {
-            return self.hand_over(findings).map(|()| Exposure::None);
+        if self.untracked {
+            self.settled()?;
         }
-        let gpu = self.settled()?;
-        self.fetch(&gpu)?;
-        let mut met = Exposure::None;
+        let context = self.context;
+        self.retire(|slot, abandoned| match abandoned {
+            // SAFETY: events are never destroyed.
+            true => unsafe { context.enter()?.wait_for(slot.event) }.map(|()| true),
+            false => Ok(false),
+        })?;
         if self.captured {
-            let health = self.control.vet(&gpu, self.job.base)?;
+            let gpu = context.enter()?;
+            self.wait_for_replays(&gpu)?;
+            self.fetch(&gpu)?;
+            let health = self.control.verify(&gpu, self.job.base)?;
             self.fetched.check_data += u64::from(health != Health::Whole);
-            let (before, now) = (std::mem::replace(&mut self.polled, self.seen), self.seen);
-            met = exposure(&before, &now, now.replays_exposed != before.replays_exposed);
             if health == Health::Destroyed {
-                met = met.max(Exposure::Unscanned);
+                self.replayed_on = self.replayed_on.max(Exposure::Unscanned);
             }
+        } else if self.news {
+            self.fetch(&context.enter()?)?;
         }
-        self.hand_over(findings).map(|()| met)
+        let exposure = replace(&mut self.replayed_on, Exposure::None);
+        self.doubt_known(exposure);
+        self.hand_over(findings).map(|()| exposure)
+    }
+
+    fn give_up(&mut self, tiles: &Lost) -> Result<()> {
+        if self.known.as_ref() != Some(tiles) {
+            self.known = None;
+            let mut digests = vec![0; self.format.tiles];
+            tiles.iter().for_each(|(&tile, &digest)| digests[tile] = digest);
+            self.store(&self.context.enter()?, self.job.known, &digests)?;
+            self.known = Some(tiles.clone());
+        }
+        Ok(())
     }
 
     fn suspend(&mut self, findings: &mut Findings) -> Result<()> {
@@ -119,6 +178,8 @@ impl Queue for Cuda {
         let Some(old) = (old as &mut dyn std::any::Any).downcast_mut::<Self>() else {
             return Ok(());
         };
+        // An update does not make good the answers of replays that nobody has polled for.
+        self.replayed_on = old.replayed_on.min(Exposure::Unscanned);
         if !old.captured {
             return Ok(());
         }
@@ -131,8 +192,9 @@ impl Queue for Cuda {
             return Ok(());
         }
         old.control.point(&self.context.enter()?, self.job.base)?;
-        std::mem::swap(&mut self.control, &mut old.control);
-        (self.captured, self.untracked, old.captured) = (true, true, false);
+        swap(&mut self.control, &mut old.control);
+        swap(&mut self.graphs, &mut old.graphs);
+        (self.captured, self.untracked, old.captured) = (true, old.untracked, false);
         Ok(())
     }
 

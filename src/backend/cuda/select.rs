@@ -3,26 +3,39 @@
 
 use super::Cuda;
 use super::job::{Job, Kernel, SELECTION_BYTES};
+use crate::backend::Layout;
 use crate::error::Result;
 use crate::stats::{Float, Summary};
 
 type Words = [u64; 8];
 
+/// The size of the groups' summaries and selections, which the group of each span follows.
+fn state_bytes(layout: &Layout) -> usize {
+    layout.groups.len() * (size_of::<Words>() + SELECTION_BYTES)
+}
+
+pub(super) fn scratch_bytes(layout: &Layout) -> usize {
+    state_bytes(layout) + layout.spans.len() * size_of::<u32>()
+}
+
 impl Cuda {
     pub(super) fn select(&mut self) -> Result<Vec<Option<Summary>>> {
-        let gpu = self.idle()?;
+        let gpu = self.context.enter()?;
         let layout = self.layout.clone();
         let floats = || layout.groups.iter().map(|group| Float::of(group.dtype));
         let Some(digits) = floats().flatten().map(|float| u64::from(float.bits()) / 8).max() else {
             return Ok(vec![None; layout.groups.len()]);
         };
         let of_span: Vec<u32> = layout.spans.iter().map(|span| span.group as u32).collect();
-        let state_bytes = layout.groups.len() * (size_of::<Words>() + SELECTION_BYTES);
-        let scratch = gpu.buffer(state_bytes + size_of_val(&of_span[..]))?;
-        // SAFETY: that is the end of the buffer.
-        unsafe { gpu.write(scratch.raw + state_bytes as u64, &of_span)? };
+        let (scratch, state_bytes) = (self.job.end(), state_bytes(&layout));
+        self.clear(&gpu, scratch, state_bytes)?;
+        self.store(&gpu, scratch + state_bytes as u64 / 8, &of_span)?;
 
-        let job = Job { scratch: scratch.raw, groups: layout.groups.len() as u64, ..self.job };
+        let job = Job {
+            scratch: self.job.address(scratch),
+            groups: layout.groups.len() as u64,
+            ..self.job
+        };
         let job = job.on_tiles(0..layout.tiles);
         self.run(&gpu, Kernel::Tally, job)?;
         for step in (0..digits).chain(8..8 + digits) {
@@ -30,9 +43,8 @@ impl Cuda {
             self.run(&gpu, Kernel::PickDigits, Job { step, ..job })?;
         }
         let mut found = vec![Words::default(); layout.groups.len()];
-        // SAFETY: the buffer starts with these.
-        unsafe { gpu.read(scratch.raw, &mut found)? };
-        self.vouch(&gpu)?;
+        self.load(&gpu, scratch, &mut found)?;
+        self.verify_tables(&gpu)?;
         Ok(floats().zip(found).map(|(float, words)| Some(summary(float?, words))).collect())
     }
 }

@@ -1,111 +1,98 @@
-//! Readback slots: where the status lands for each forward in flight.
+//! Slots: for each scan in flight, and each graph that holds one, an event and room for a verdict.
 
-use std::ptr::with_exposed_provenance;
+use std::ptr::with_exposed_provenance_mut;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-use super::driver::{Context, Gpu, Owned};
-use super::job::Status;
+use super::driver::Context;
+use super::gpu::{Gpu, Pinned};
+use super::job::Verdict;
 use super::lock;
 use crate::backend::Exposure;
 use crate::error::Result;
 
 /// Slots are made this many at a time, so only more forwards in flight than that allocate.
-const BANK: usize = 16;
+pub(super) const BANK: usize = 16;
 
-/// Pinned memory for one status, and the event that says it has arrived.
-#[derive(Debug, Clone, Copy)]
 pub(super) struct Slot {
-    pub status: usize,
+    /// It is recorded after the scan.
     pub event: usize,
+    pub memory: Pinned,
+    /// A ticket has waited for the event.
+    waited: AtomicBool,
 }
 
-/// One back end's slots. A slot may be reused while its last copy is still queued, since that back
-/// end's scans run one after the other.
-pub(super) struct Slots {
-    context: &'static Context,
-    free: Mutex<Vec<Slot>>,
-    owned: Mutex<Vec<Owned>>,
+impl Slot {
+    /// Complete once the event has passed.
+    pub fn verdict(&self) -> Verdict {
+        // SAFETY: the memory is never freed, and any bits are a `Verdict`.
+        unsafe { self.place().read_volatile() }
+    }
+
+    fn place(&self) -> *mut Verdict {
+        with_exposed_provenance_mut(self.memory.on_host)
+    }
+
+    /// True if only the device's list and one back end hold it: its ticket or its graph is gone.
+    pub fn is_abandoned(self: &Arc<Self>) -> bool {
+        Arc::strong_count(self) == 2
+    }
+
+    pub fn was_waited_for(&self) -> bool {
+        self.waited.load(SeqCst)
+    }
 }
+
+/// A device's slots, which its guards share and which last for good. One that nothing else holds is
+/// free, so a back end holds each of its own until no kernel can write to it.
+#[derive(Default)]
+pub(super) struct Slots(Mutex<Vec<Arc<Slot>>>);
 
 impl Slots {
-    pub fn new(gpu: &Gpu) -> Result<Arc<Self>> {
-        let slots = Self { context: gpu.context, free: Mutex::default(), owned: Mutex::default() };
-        slots.grow(gpu)?;
-        Ok(Arc::new(slots))
-    }
-
-    fn grow(&self, gpu: &Gpu) -> Result<()> {
-        let memory = gpu.pinned(BANK * size_of::<Status>())?;
-        let events = (0..BANK).map(|_| gpu.event()).collect::<Result<Vec<_>>>()?;
-        let (mut owned, mut free) = (lock(&self.owned), lock(&self.free));
-        // Room for every slot, so that handing one back never allocates.
-        free.reserve(owned.len() + BANK);
-        let places = (memory.raw as usize..).step_by(size_of::<Status>());
-        free.extend(places.zip(&events).map(|(status, e)| Slot { status, event: e.raw as usize }));
-        owned.extend(events.into_iter().chain([memory]));
-        Ok(())
-    }
-
-    /// A slot for the scan with this number, whose status is to be compared with `before`.
-    pub fn ticket(self: &Arc<Self>, gpu: &Gpu, number: u64, before: Status) -> Result<Ticket> {
-        loop {
-            if let Some(slot) = lock(&self.free).pop() {
-                return Ok(Ticket { slots: self.clone(), slot, number, before });
+    /// A free slot, with a clean verdict.
+    pub fn take(&self, gpu: &Gpu) -> Result<Arc<Slot>> {
+        let mut slots = lock(&self.0);
+        let free = slots.iter_mut().position(|slot| Arc::get_mut(slot).is_some());
+        let number = free.unwrap_or(slots.len());
+        if free.is_none() {
+            let bank = gpu.pinned(BANK * size_of::<Verdict>())?;
+            for offset in (0..BANK).map(|i| i * size_of::<Verdict>()) {
+                let (on_host, on_device) = (bank.on_host + offset, bank.on_device + offset as u64);
+                let (event, memory) = (gpu.event()?, Pinned { on_host, on_device });
+                slots.push(Arc::new(Slot { event, memory, waited: AtomicBool::new(false) }));
             }
-            self.grow(gpu)?;
         }
+        let slot = slots[number].clone();
+        slot.waited.store(false, SeqCst);
+        // SAFETY: the memory is never freed, and nothing else uses a free slot.
+        unsafe { slot.place().write_volatile(Verdict::default()) };
+        Ok(slot)
     }
 }
 
 /// A queued scan. It needs nothing of its back end, which may be gone when it is waited for.
 pub(crate) struct Ticket {
-    slots: Arc<Slots>,
-    pub(super) slot: Slot,
-    number: u64,
-    before: Status,
+    pub(super) context: &'static Context,
+    pub(super) slot: Arc<Slot>,
 }
 
-/// The status that a queued scan left.
+/// What a queued scan has said of itself.
 pub(crate) struct Receipt {
     pub exposure: Exposure,
-    pub(super) number: u64,
-    pub(super) status: Status,
 }
 
 impl Ticket {
     /// Waits for the scan, and not for what was queued after it.
     pub fn wait(self) -> Result<Receipt> {
-        let gpu = self.slots.context.enter()?;
-        // SAFETY: the ticket keeps the slot alive, and nothing writes it once its event has passed.
-        let status = unsafe {
-            gpu.wait_for(self.slot.event)?;
-            with_exposed_provenance::<Status>(self.slot.status).read_volatile()
-        };
-        let exposure = exposure(&self.before, &status, status.exposed != self.before.exposed);
-        Ok(Receipt { exposure, number: self.number, status })
-    }
-}
-
-pub(super) fn exposure(before: &Status, after: &Status, exposed: bool) -> Exposure {
-    if after.broken != before.broken {
-        Exposure::TablesLost
-    } else if !exposed {
-        Exposure::None
-    } else if after.failures == before.failures {
-        Exposure::KnownDamage
-    } else {
-        Exposure::NewDamage
-    }
-}
-
-impl Drop for Ticket {
-    fn drop(&mut self) {
-        lock(&self.slots.free).push(self.slot);
+        // SAFETY: events are never destroyed.
+        unsafe { self.context.enter()?.wait_for(self.slot.event)? };
+        self.slot.waited.store(true, SeqCst);
+        Ok(Receipt { exposure: self.slot.verdict().exposure() })
     }
 }
 
 impl std::fmt::Debug for Ticket {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Ticket").field("number", &self.number).finish_non_exhaustive()
+        f.debug_struct("Ticket").finish_non_exhaustive()
     }
 }

@@ -61,6 +61,10 @@ fn device(ordinal: usize) -> Result<CudaDevice> {
     let emulated = name.starts_with(EMULATED);
     let passed = self_test(ordinal);
     let floor = (passed.is_ok() && !emulated).then(|| read_rate(ordinal)).transpose();
+    if passed.is_ok() {
+        // This frees what the two have used.
+        Context::of(ordinal)?.enter()?.wait_for_all()?;
+    }
     Ok(CudaDevice {
         name,
         compute_capability: format!("{major}.{minor}"),
@@ -82,10 +86,10 @@ fn self_test(ordinal: usize) -> Result<bool> {
     let (mut after, bytes) = (vec![0; original.len()], size_of_val(&original[..]));
     let gpu = Context::of(ordinal)?.enter()?;
     let weights = gpu.buffer(bytes)?;
-    let regions = [region(ordinal, weights.raw, bytes)];
+    let regions = [region(ordinal, weights.address, bytes)];
     // SAFETY: the buffer is that long, and outlives the guard.
     unsafe {
-        gpu.write(weights.raw, &original)?;
+        gpu.write(weights.address, &original)?;
         let guard = Guard::new(regions.to_vec(), Config::default())?;
         for fault in ["flips=100", "wipe=65536"] {
             inject(&regions, &fault.parse()?, 0)?;
@@ -94,7 +98,7 @@ fn self_test(ordinal: usize) -> Result<bool> {
                 other => other?,
             };
         }
-        gpu.read(weights.raw, &mut after)?;
+        gpu.read(weights.address, &mut after)?;
     }
     Ok(after == original)
 }
@@ -102,7 +106,7 @@ fn self_test(ordinal: usize) -> Result<bool> {
 fn read_rate(ordinal: usize) -> Result<f64> {
     let gpu = Context::of(ordinal)?.enter()?;
     let buffer = gpu.buffer(FLOOR_BYTES)?;
-    let region = region(ordinal, buffer.raw, FLOOR_BYTES);
+    let region = region(ordinal, buffer.address, FLOOR_BYTES);
     let runs = vec![region.extent()];
     let layout = Arc::new(Layout::new(region.device, vec![(region, runs)]));
     // SAFETY: the buffer outlives the back end, and the stream is the context's own.

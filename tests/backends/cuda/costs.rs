@@ -44,7 +44,7 @@ fn a_clean_forward_costs_the_same_few_calls_for_1_tensor_and_for_1000() {
                 let (pending, calls) = double.trace(|| guard.begin(&[lane.stream()]).unwrap());
                 let mut expected = vec!["cuStreamIsCapturing"];
                 expected.extend(vec!["cuLaunchKernel"; launches]);
-                expected.extend(["cuMemcpyDtoHAsync_v2", "cuEventRecord"]);
+                expected.push("cuEventRecord");
                 assert_eq!(calls, expected);
 
                 // The forward, which `finish` must not wait for.
@@ -70,12 +70,12 @@ fn a_repair_costs_no_launch_and_no_allocation_more() {
     model.inject("flips=9", 1).unwrap();
     let (report, calls) = double.trace(|| forward(&guard, stream).unwrap());
     assert_eq!((report.repaired, report.events.len()), (9, 9));
-    let count = |name: &str| calls.iter().filter(|call| call.starts_with(name)).count();
+    let count = |name| count(&calls, name);
     assert_eq!(
         (count("cuLaunchKernel"), count("cuMemAlloc"), count("cuCtxSynchronize")),
         (2, 0, 0)
     );
-    assert_eq!(double.trace(|| forward(&guard, stream).unwrap()).1.len(), 6);
+    assert_eq!(double.trace(|| forward(&guard, stream).unwrap()).1.len(), 5);
 }
 
 #[test]
@@ -87,7 +87,7 @@ fn damage_that_was_given_up_costs_no_more_than_none() {
     guard.scan(true).unwrap();
     for _ in 0..2 {
         let (report, calls) = double.trace(|| forward(&guard, stream).unwrap());
-        assert_eq!((report.approximate, calls.len()), (2 * 4096, 6));
+        assert_eq!((report.approximate, calls.len()), (2 * 4096, 5));
     }
 }
 
@@ -96,17 +96,38 @@ fn slots_are_reused_and_nothing_is_left_behind() {
     let Some((target, gpu, double)) = own_double() else { return };
     let (model, streams) = (Model::f32(target, &[10]), [gpu.stream().stream()]);
     let config = || Config::default().policy(Policy::ZScore);
-    let unused = double.resources(gpu.ordinal);
+    let mut after = Vec::new();
     for _ in 0..3 {
         let guard = model.guard(config());
         let sealed = double.resources(gpu.ordinal);
-        (0..40).for_each(|_| drop(guard.begin(&streams).unwrap()));
+        for _ in 0..40 {
+            drop(guard.begin(&streams).unwrap());
+            assert!(model.is_intact());
+        }
         assert_eq!(double.resources(gpu.ordinal), sealed);
         let many: Vec<_> = (0..40).map(|_| guard.begin(&streams).unwrap()).collect();
         assert!(many.into_iter().rev().all(|pending| guard.finish(pending).unwrap().clean));
+        let used = double.resources(gpu.ordinal);
         guard.detach();
-        assert_eq!(double.resources(gpu.ordinal), unused + 1, "all but one control block");
+        assert!(model.is_intact());
+        after.push(double.resources(gpu.ordinal));
+        assert_eq!(used - 1, after[0], "the next wait for the device frees the tables");
     }
+    assert_eq!(after, [after[0]; 3]);
+}
+
+#[test]
+fn resealing_again_and_again_allocates_nothing() {
+    let Some((target, _, double)) = own_double() else { return };
+    let model = Model::f32(target, &[10]);
+    let guard = model.guard(Config::default());
+    // SAFETY: the model outlives the guard.
+    let reseal = || double.trace(|| unsafe { guard.reseal(model.regions.clone()) }.unwrap()).1;
+    let made = |calls: Vec<_>| {
+        ["cuMemAlloc", "cuMemFree", "cuMemHostAlloc", "cuEventCreate"].map(|n| count(&calls, n))
+    };
+    assert_eq!(made(reseal()), [2, 0, 0, 0], "tables and a control block, beside the old ones");
+    assert_eq!([made(reseal()), made(reseal())], [[0; 4]; 2]);
 }
 
 #[test]

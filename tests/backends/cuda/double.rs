@@ -2,16 +2,14 @@
 
 use std::ffi::{CStr, c_char};
 
-use cudarc::driver::sys::culib;
+use super::rig::library;
 
-/// Loads the double under the name that cudarc asks for first, so that it stands in for the driver.
-#[cfg_attr(not(unix), allow(unused_variables))]
+/// Loads the double under the driver's name, so that it stands in for it; and before that a stub
+/// like the toolkit's, which must be passed over.
 pub fn load(folder: &str) {
-    #[cfg(unix)]
-    {
-        let file = std::ffi::CString::new(format!("{folder}/libcuda.so")).unwrap();
-        // SAFETY: the library is this project's own.
-        assert!(!unsafe { libc::dlopen(file.as_ptr(), libc::RTLD_NOW) }.is_null());
+    for name in ["libcuda.so", library::NAME] {
+        // SAFETY: the libraries are this project's own.
+        std::mem::forget(unsafe { libloading::Library::new(format!("{folder}/{name}")) }.unwrap());
     }
 }
 
@@ -24,7 +22,7 @@ macro_rules! hook {
         // SAFETY: that is its signature, and a `Double` proves that the library has it.
         unsafe {
             type Hook = unsafe extern "C" fn($($type),*) -> $result;
-            culib().get::<Hook>(stringify!($name)).unwrap()($($argument),*)
+            library::driver().unwrap().get::<Hook>(stringify!($name)).unwrap()($($argument),*)
         }
     };
 }
@@ -32,7 +30,7 @@ macro_rules! hook {
 impl Double {
     pub fn find() -> Option<Self> {
         // SAFETY: the symbol is only looked up.
-        unsafe { culib().get::<*const ()>("emulator_add_device") }.ok().map(|_| Self(()))
+        unsafe { library::driver()?.get::<*const ()>("emulator_add_device") }.ok().map(|_| Self(()))
     }
 
     pub fn add_device(self) -> usize {

@@ -1,7 +1,10 @@
 //! Scans that are queued on the user's streams. A copy of the weights stands in for the forward.
 
-use bitmend::{Config, DType, Device, Guard, OnFailure, Policy, Region, Report, Tier, internals};
+use bitmend::{
+    Config, DType, Device, Guard, OnFailure, Policy, Region, Report, Statistics, Tier, internals,
+};
 
+use super::rig::library;
 use super::{forward, own_device, own_double};
 use crate::support::{Memory, Model, REFERENCE, TILE, Tensor, integrity, noise};
 
@@ -198,7 +201,7 @@ fn one_guard_scans_each_device_once() {
 
     let mut current = std::ptr::dangling_mut();
     // SAFETY: the driver writes one handle.
-    unsafe { cudarc::driver::sys::cuCtxGetCurrent(&mut current) }.result().unwrap();
+    assert_eq!(unsafe { library::invoke!(cuCtxGetCurrent(&mut current)) }, 0);
     assert!(current.is_null(), "the thread's context is restored");
 }
 
@@ -221,13 +224,15 @@ fn a_flip_in_the_working_memory_changes_no_weight() {
     let Some((target, gpu)) = own_device() else { return };
     let (stream, model) = (gpu.stream().stream(), Model::f32(target, &[5, 4100]));
     let guard = model.guard(Config::default());
-    // The status, and three notes on each of 9 tiles, follow the check data.
+    // The status, and five notes on each of 9 tiles, follow the check data.
     let start = internals::addresses(&internals::check_data(&guard)[0]).end;
-    let memory = Memory::borrowed(target, start..start + 8 * (11 + 9 + 5 + 5));
+    let memory = Memory::borrowed(target, start..start + 8 * (13 + 2 * 9 + 3 * 5));
     for (word, bit) in (0..memory.len() / 8).flat_map(|word| [(word, 0), (word, 35)]) {
         memory.flip(64 * word + bit);
-        // It may raise a false alarm, but only once.
+        // It may spoil one report, or raise one false alarm.
+        model.memory.flip(word);
         let _ = forward(&guard, stream);
+        assert!(model.is_intact(), "word {word}");
         model.memory.flip(word);
         assert_eq!(forward(&guard, stream).unwrap().events.len(), 1, "word {word}");
         assert!(model.is_intact());
@@ -271,4 +276,44 @@ fn memory_of_another_context_on_the_device_is_refused() {
     assert!(error.starts_with("t0 ") && error.contains("primary context"), "{error}");
     let error = model.inject("flips=1", 0).unwrap_err().to_string();
     assert!(error.contains("primary context") && model.is_intact(), "{error}");
+}
+
+#[test]
+fn the_toolkits_stub_is_passed_over() {
+    let Some((target, ..)) = own_double() else { return };
+    // SAFETY: that is the function's signature, in the stub that lies beside the double.
+    let code = unsafe {
+        let stub = libloading::Library::new("libcuda.so").unwrap();
+        stub.get::<unsafe extern "C" fn(u32) -> u32>("cuInit").unwrap()(0)
+    };
+    assert_eq!(code, 34, "the first name that a search would try is the stub's");
+    assert!(Model::f32(target, &[10]).guard(Config::default()).scan(true).unwrap().clean);
+}
+
+#[test]
+fn the_log_goes_round_and_loses_no_event() {
+    let Some((target, gpu)) = own_device() else { return };
+    // Its log has 1,024 entries.
+    let model = Model::f32(target, &[1000]);
+    let guard = model.guard(Config::default().policy(Policy::ZScore));
+    for seed in 0..4 {
+        let injection = model.inject("flips=700,bits=30", seed).unwrap();
+        let report = forward(&guard, gpu.stream().stream()).unwrap();
+        let flipped = injection.changes().iter().map(|change| (change.index, change.new_bits));
+        assert!(report.events.iter().map(|event| (event.index, event.old_bits)).eq(flipped));
+    }
+}
+
+#[test]
+fn recheck_and_live_statistics_come_after_the_work_on_the_forwards_stream() {
+    let Some((target, gpu)) = own_device() else { return };
+    let (lane, model) = (gpu.stream(), Model::f32(target, &[100]));
+    let guard = model.guard(Config::default().recheck(true));
+    let pending = guard.begin(&[lane.stream()]).unwrap();
+    lane.fill(model.memory.start(), 0, 4);
+    assert!(integrity(guard.finish(pending)).retryable && model.is_intact());
+
+    let guard = model.guard(Config::default().policy(Policy::ZScore).statistics(Statistics::Live));
+    lane.fill(model.memory.start(), 0x7e, 4);
+    assert_eq!(forward(&guard, lane.stream()).unwrap().approximate, 1);
 }

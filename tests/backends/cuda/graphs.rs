@@ -30,13 +30,15 @@ fn a_replay_repairs_ahead_of_its_forward_and_poll_reports_it() {
 }
 
 #[test]
-fn a_capture_holds_only_the_launches() {
+fn a_capture_holds_only_the_launches_and_an_event() {
     let Some((target, gpu, double)) = own_double() else { return };
     let (lane, model) = (gpu.stream(), Model::f32(target, &[100]));
     let guard = model.guard(Config::default());
     lane.capture(|| {
         let (_, calls) = double.trace(|| forward(&guard, lane.stream()).unwrap());
-        assert_eq!(calls, ["cuStreamIsCapturing", "cuLaunchKernel", "cuLaunchKernel"]);
+        let nodes =
+            calls.iter().filter(|call| !call.contains("Captur") && !call.contains("Object"));
+        assert!(nodes.eq(["cuLaunchKernel", "cuLaunchKernel", "cuEventRecordWithFlags"]));
     });
 }
 
@@ -188,4 +190,64 @@ fn a_graph_scans_every_tile_whatever_the_fraction_and_refuses_recheck() {
     let (guard, mut refusal) = (model.guard(Config::default().recheck(true)), None);
     lane.capture(|| refusal = guard.begin(&[lane.stream()]).err());
     assert!(refusal.unwrap().to_string().starts_with("recheck cannot be captured"));
+}
+
+#[test]
+fn poll_waits_for_the_scan_of_each_graph_and_for_nothing_else() {
+    let Some((target, gpu, _)) = own_double() else { return };
+    let (lanes, model) = ([(); 2].map(|()| gpu.stream()), Model::f32(target, &[1000]));
+    let guard = model.guard(Config::default());
+    let graphs = lanes.map(|lane| capture(&guard, lane));
+    for (graph, lane) in graphs.iter().zip(lanes) {
+        model.memory.flip(9);
+        graph.replay();
+        lane.fill(model.memory.start(), 0, 0);
+        assert!(guard.poll().unwrap().repaired == 1 && !lane.is_idle());
+    }
+    // A graph may be destroyed while its last launch is still queued.
+    model.memory.flip(9);
+    graphs[0].replay();
+    drop(graphs);
+    assert_eq!(guard.poll().unwrap().repaired, 1);
+}
+
+#[test]
+fn capturing_again_and_again_takes_no_more_memory_and_no_more_waits() {
+    let Some((target, gpu, double)) = own_double() else { return };
+    let (lane, model) = (gpu.stream(), Model::f32(target, &[10]));
+    let guard = model.guard(Config::default().policy(Policy::ZScore));
+    let costs = [(); 40].map(|()| {
+        let graph = capture(&guard, lane);
+        graph.replay();
+        let calls = double.trace(|| guard.poll().unwrap()).1;
+        assert!(model.is_intact());
+        (double.resources(gpu.ordinal), calls.len())
+    });
+    assert_eq!(costs, [costs[0]; 40]);
+}
+
+#[test]
+fn an_update_does_not_make_good_a_replay_that_ran_on_damage() {
+    let Some((target, gpu)) = own_device() else { return };
+    let model = Model::f32(target, &[1000]);
+    let guard = model.guard(Config::default());
+    let graph = capture(&guard, gpu.stream());
+    model.memory.write(0, &[0; 400]);
+    graph.replay();
+    // SAFETY: the model outlives the guard.
+    unsafe { guard.finish_update(guard.updating().unwrap(), model.regions.clone()) }.unwrap();
+    assert!(integrity(guard.poll()).retryable && guard.poll().unwrap().clean);
+}
+
+#[test]
+fn forwards_go_on_once_a_replay_has_seen_the_weights_reloaded() {
+    let Some((target, gpu)) = own_device() else { return };
+    let (lane, model) = (gpu.stream(), Model::f32(target, &[8 * 4096]));
+    let guard = model.guard(Config::default());
+    let graph = capture(&guard, lane);
+    model.memory.write(0, &noise(7 * TILE, 1));
+    assert!(!integrity(forward(&guard, lane.stream())).retryable);
+    model.memory.write(0, &model.kept);
+    graph.replay();
+    assert!(forward(&guard, lane.stream()).unwrap().clean);
 }

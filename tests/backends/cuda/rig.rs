@@ -1,8 +1,11 @@
 //! What an engine does with the driver: memory, streams, copies and graphs. Benchmarks use it too.
 
+#[path = "../../../src/backend/cuda/library.rs"]
+pub mod library;
+
 use std::ptr::{null_mut, with_exposed_provenance_mut as handle};
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys;
 
 /// A device's primary context. It is current only during each call, as with a careful engine.
 #[derive(Clone, Copy)]
@@ -11,15 +14,22 @@ pub struct Gpu {
     context: usize,
 }
 
+/// Calls the driver, and panics if that fails.
+macro_rules! call {
+    ($function:ident($($argument:expr),*)) => {
+        assert_eq!(library::invoke!($function($($argument),*)), 0, stringify!($function))
+    };
+}
+
 /// Makes driver calls in a [`Gpu`]'s context, and panics if one fails.
 macro_rules! driver {
     ($gpu:expr, $($function:ident($($argument:expr),*)),+) => {
         // SAFETY: these tests give the driver only handles and addresses that it made, and that are
         // still alive.
         unsafe {
-            sys::cuCtxPushCurrent_v2(handle($gpu.context)).result().unwrap();
-            $(sys::$function($($argument),*).result().expect(stringify!($function));)+
-            sys::cuCtxPopCurrent_v2(&mut null_mut()).result().unwrap();
+            call!(cuCtxPushCurrent_v2(handle($gpu.context)));
+            $(call!($function($($argument),*));)+
+            call!(cuCtxPopCurrent_v2(&mut null_mut()));
         }
     };
 }
@@ -29,9 +39,9 @@ impl Gpu {
         let (mut device, mut context) = (0, null_mut());
         // SAFETY: each call writes one value.
         unsafe {
-            sys::cuInit(0).result().expect("no usable CUDA driver");
-            sys::cuDeviceGet(&mut device, ordinal as i32).result().unwrap();
-            sys::cuDevicePrimaryCtxRetain(&mut context, device).result().unwrap();
+            call!(cuInit(0));
+            call!(cuDeviceGet(&mut device, ordinal as i32));
+            call!(cuDevicePrimaryCtxRetain(&mut context, device));
         }
         Self { ordinal, context: context.expose_provenance() }
     }
@@ -58,7 +68,10 @@ pub struct Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        driver!(self.gpu, cuCtxSynchronize(), cuMemFree_v2(self.address as u64));
+        // A test that failed may have left a capture open.
+        if !std::thread::panicking() {
+            driver!(self.gpu, cuCtxSynchronize(), cuMemFree_v2(self.address as u64));
+        }
     }
 }
 
@@ -86,10 +99,10 @@ impl Lane {
     pub fn is_idle(self) -> bool {
         // SAFETY: as in `driver!`.
         unsafe {
-            sys::cuCtxPushCurrent_v2(handle(self.gpu.context)).result().unwrap();
-            let result = sys::cuStreamQuery(handle(self.stream));
-            sys::cuCtxPopCurrent_v2(&mut null_mut()).result().unwrap();
-            result == CUresult::CUDA_SUCCESS
+            call!(cuCtxPushCurrent_v2(handle(self.gpu.context)));
+            let code = library::invoke!(cuStreamQuery(handle(self.stream)));
+            call!(cuCtxPopCurrent_v2(&mut null_mut()));
+            code == 0
         }
     }
 
