@@ -162,6 +162,8 @@ impl Shard {
         // SAFETY: passed on from the caller.
         let mut backend =
             unsafe { backend::open(layout.clone(), config.policy, seed, config.engine)? };
+        // Work on any stream may still be writing the weights.
+        memory::wait(layout.device, &[])?;
         let mut summaries = backend.summarise()?;
         summaries.shrink_to_fit();
         let mut shard = Self { layout, backend, summaries, bounds_hash: 0 };

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::scan::{self, Extent, Ledger, Outcome};
 use super::{Guard, State, verdict};
-use crate::backend::{Backend, Exposure, Findings, Lost, Queue, Receipt, Ticket};
+use crate::backend::{Backend, Exposure, Findings, Lost, Queue, Receipt, Ticket, memory};
 use crate::config::{Config, OnFailure, Statistics};
 use crate::device::Stream;
 use crate::error::{Cause, Error, IntegrityError, Result};
@@ -28,6 +28,8 @@ pub struct Pending {
     /// From the devices that were scanned at once.
     report: Report,
     tickets: PerDevice<Ticket>,
+    /// Where the forward runs.
+    streams: SmallVec<[Stream; 2]>,
     generation: u64,
     /// The guard's count of changed weights before the forward.
     changes: u64,
@@ -52,7 +54,14 @@ impl Guard {
             state.stats.time_scan(spent);
         }
         self.announce(state, &mut outcome.report);
-        Ok(Pending { report: verdict(outcome)?, tickets, generation, changes, spent })
+        Ok(Pending {
+            report: verdict(outcome)?,
+            tickets,
+            streams: streams.into(),
+            generation,
+            changes,
+            spent,
+        })
     }
 
     /// Waits for the scan that [`Self::begin`] started, but not for the forward. On an error, throw
@@ -60,9 +69,10 @@ impl Guard {
     ///
     /// With several forwards in flight, each repair is in one report, not always its own forward's.
     ///
-    /// Under [`Config::recheck`] it does wait for the forward, and then scans again.
+    /// Under [`Config::recheck`] it does wait for the streams that `begin` was given, which must
+    /// still exist, and then scans again.
     pub fn finish(&self, pending: Pending) -> Result<Report> {
-        let Pending { mut report, tickets, generation, changes, spent } = pending;
+        let Pending { mut report, tickets, streams, generation, changes, spent } = pending;
         if !tickets.is_empty() {
             let start = Instant::now();
             let wait = |(shard, ticket): (usize, Ticket)| Ok((shard, ticket.wait()?));
@@ -74,7 +84,7 @@ impl Guard {
             report.absorb(judgement.verdict()?);
         }
         if self.config.recheck {
-            let mut second = self.recheck(generation, changes)?;
+            let mut second = self.recheck(&streams, generation, changes)?;
             if !second.damaged.is_empty() {
                 // Both scans report the damage that stands.
                 (report.damaged, second.approximate) = (Vec::new(), 0);
@@ -86,7 +96,7 @@ impl Guard {
 
     /// Fails unless the weights have been the same since a forward began. A flip since then is
     /// either found by this scan or was counted by an earlier one, and both move the count.
-    fn recheck(&self, generation: u64, changes: u64) -> Result<Report> {
+    fn recheck(&self, streams: &[Stream], generation: u64, changes: u64) -> Result<Report> {
         let disturbed = || IntegrityError::new(Cause::Disturbed, Vec::new()).into();
         let state = self.state();
         if state.seal.is_none() && state.stats.changes() == changes {
@@ -94,6 +104,7 @@ impl Guard {
         } else if state.active().is_err() || state.generation != generation {
             return Err(disturbed());
         }
+        state.wait(streams)?;
         let scan = |state: &mut State| state.scan(&self.config, Extent::Whole, true);
         let (state, mut outcome) = self.attempt(state, scan)?;
         let moved = state.stats.changes() != changes;
@@ -104,8 +115,8 @@ impl Guard {
     /// Collects what scans found that ran without the host, and fails while known damage remains.
     /// It starts no scan.
     ///
-    /// After replaying a CUDA graph, call it before using the output: it waits for the device, and
-    /// fails with a [retryable](IntegrityError::retryable) error if a replay ran on damage.
+    /// After replaying a CUDA graph, call it before using the output: it waits for the graph's scan,
+    /// and fails with a [retryable](IntegrityError::retryable) error if a replay ran on damage.
     pub fn poll(&self) -> Result<Report> {
         let mut state = self.state();
         let mut judgement = state.poll(&self.config)?;
@@ -219,6 +230,7 @@ impl State {
                 }
             }
             scanned = true;
+            memory::wait(shard.layout.device, streams)?;
             outcome.absorb(scan::scan(shard, ledger, config, Extent::Share, true, stats)?);
             Ok(())
         });

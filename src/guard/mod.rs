@@ -16,9 +16,10 @@ pub use self::journal::Line;
 use self::scan::{Extent, Ledger, Outcome};
 pub(crate) use self::scrub::Scrubber;
 pub use self::scrub::{GRACE, Step};
-use crate::backend::{Backend, Findings, Lost};
+use crate::backend::{Backend, Findings, Lost, memory};
 use crate::checkpoint::sidecar;
 use crate::config::{Config, OnFailure};
+use crate::device::Stream;
 use crate::error::{Cause, Error, IntegrityError, Result};
 use crate::region::Region;
 use crate::report::{Coverage, Damage, Event, Report, Stats};
@@ -141,6 +142,7 @@ impl Guard {
             return self.repair(Extent::Share);
         }
         let mut state = self.state();
+        state.wait(&[])?;
         let mut report = state.scan(&self.config, Extent::Whole, false)?.report;
         report.detection_delay = state.detection_delay(&self.config);
         drop(state);
@@ -154,7 +156,9 @@ impl Guard {
     }
 
     fn repair(&self, extent: Extent) -> Result<Report> {
-        let scan = |state: &mut State| state.scan(&self.config, extent, true);
+        let scan = |state: &mut State| {
+            state.wait(&[]).and_then(|()| state.scan(&self.config, extent, true))
+        };
         let (state, mut outcome) = self.attempt(self.state(), scan)?;
         self.announce(state, &mut outcome.report);
         verdict(outcome)
@@ -192,6 +196,7 @@ impl Guard {
         let mut state = self.state();
         let (mut report, mut damage) = (Report::CLEAN, Vec::new());
         if !state.updating {
+            state.wait(&[])?;
             match state.scan(&self.config, Extent::Whole, true) {
                 Ok(outcome) => report = outcome.report,
                 Err(Error::Integrity(error)) => report.damaged = error.damaged,
@@ -340,6 +345,12 @@ impl State {
         self.ledgers = seal.shards.iter().map(|_| Ledger::default()).collect();
         (self.seal, self.updating) = (Some(seal), false);
         Ok(())
+    }
+
+    /// Waits for the user's work on each GPU: on its stream among `streams`, or else on all.
+    fn wait(&self, streams: &[Stream]) -> Result<()> {
+        let shards = &self.active()?.shards;
+        shards.iter().try_for_each(|shard| memory::wait(shard.layout.device, streams))
     }
 
     fn detection_delay(&self, config: &Config) -> u64 {

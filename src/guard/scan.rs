@@ -109,7 +109,8 @@ pub(super) fn conclude(
             ledger.last_lost = lost.map(|(&tile, _)| tile).collect();
             last_tiers(shard, &mut ledger.given_up, config, &mut findings, stats)?;
         }
-        Ok(())
+        let queue = shard.backend.queue().filter(|_| repair);
+        queue.map_or(Ok(()), |queue| queue.give_up(&ledger.given_up))
     });
     // Writes are counted even if the scan failed after making them.
     stats.repaired += findings.repaired;
