@@ -1,12 +1,14 @@
 """Runs a campaign's trials on Ray. Only the driver writes results, so the workers need no shared
 file system."""
 
-import copy
+import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
+from torch import nn
 
 from ._campaign import Crew, Job
 
@@ -16,11 +18,41 @@ except ImportError as error:
     raise ImportError("ray_workers needs Ray; install bitmend[ray]") from error
 
 
+def _gpus(model: nn.Module) -> list[str]:
+    """The GPUs that hold the model, such as `cuda:1`, in order."""
+    tensors = chain(model.parameters(), model.buffers())
+    return [f"cuda:{n}" for n in sorted({t.device.index for t in tensors if t.is_cuda})]
+
+
+def _pack(job: Job) -> bytes:
+    """Ray's own pickling would load each tensor on the GPU with the number that it has here."""
+    packed = io.BytesIO()
+    torch.save(job, packed, pickle_module=ray.cloudpickle, pickle_protocol=4)
+    return packed.getvalue()
+
+
+def _device_on_worker(device: str, gpus: list[str]) -> str:
+    """A worker sees only the GPUs that Ray gave it, and counts them from 0."""
+    if device in gpus:
+        return f"cuda:{gpus.index(device)}"
+    # Batches may lie on a GPU that the model does not use. They are copied to it anyway.
+    return "cpu" if device.startswith("cuda") else device
+
+
+def _unpack(packed: bytes, gpus: list[str]) -> Job:
+    def place(storage: Any, device: str) -> Any:
+        return torch.serialization.default_restore_location(
+            storage, _device_on_worker(device, gpus)
+        )
+
+    job: Job = torch.load(io.BytesIO(packed), map_location=place, weights_only=False)
+    return job
+
+
 class _Worker:
-    def start(self, job: Job, threads: int) -> str:
+    def start(self, packed: bytes, gpus: list[str], threads: int) -> str:
         torch.set_num_threads(threads)
-        # Ray may hand out weights that lie in its shared, read-only store.
-        self._trials = job._replace(model=copy.deepcopy(job.model)).start()
+        self._trials = _unpack(packed, gpus).start()
         return self._trials.manifest()
 
     def run(self, trial: int) -> str:
@@ -34,19 +66,21 @@ def on_ray(job: Job, workers: int) -> Iterator[Crew]:
         raise RuntimeError("ray_workers needs a cluster; call ray.init() first")
     actors: list[Any] = []
     try:
-        on_gpu = any(tensor.is_cuda for tensor in job.model.parameters())
+        gpus = _gpus(job.model)
         cluster: dict[str, float] = ray.cluster_resources()
         # Ray would wait for ever to place them.
-        kind = "GPU" if on_gpu else "CPU"
-        if workers > cluster.get(kind, 0):
-            count = int(cluster.get(kind, 0))
-            raise ValueError(f"ray_workers is {workers}, but Ray has only {count} {kind}s")
+        for kind, each in [("GPU", len(gpus)), ("CPU", 1)]:
+            if workers * each > (count := int(cluster.get(kind, 0))):
+                needs = f" and each needs {each} {kind}s" if each > 1 else ""
+                raise ValueError(
+                    f"ray_workers is {workers}{needs}, but Ray has only {count} {kind}s"
+                )
         threads = max(1, min(torch.get_num_threads(), int(cluster.get("CPU", 1)) // workers))
         remote: Any = ray.remote(_Worker)
-        worker = remote.options(num_cpus=1, num_gpus=int(on_gpu))
+        worker = remote.options(num_cpus=1, num_gpus=len(gpus))
         actors += [worker.remote() for _ in range(workers)]
-        shared = ray.put(job._replace(request=job.request._replace(folder=None)))
-        manifests = ray.get([actor.start.remote(shared, threads) for actor in actors])
+        shared = ray.put(_pack(job._replace(request=job.request._replace(folder=None))))
+        manifests = ray.get([actor.start.remote(shared, gpus, threads) for actor in actors])
 
         def run(numbers: Sequence[int]) -> Iterator[str]:
             pool = ray.util.ActorPool(actors)

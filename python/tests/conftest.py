@@ -1,3 +1,6 @@
+import os
+import sys
+
 import pytest
 import torch
 
@@ -17,3 +20,27 @@ def net():
 @pytest.fixture
 def x():
     return torch.randn(2, 3, 8, 8)
+
+
+@pytest.fixture
+def local_ray(monkeypatch, tmp_path_factory):
+    """A real Ray that keeps to this machine."""
+    home = tmp_path_factory.mktemp("home")
+    # Without this file Ray asks the metadata services of three clouds which one it is in.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    environment = {
+        "HOME": str(home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # It then listens on the loopback address only.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        # Its workers would otherwise starve on a busy machine.
+        "RAY_worker_niceness": "0",
+        # They find the tests' model, and the package, where this process does.
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    ray = pytest.importorskip("ray")
+    ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=100_000_000)
+    yield
+    ray.shutdown()

@@ -1,8 +1,6 @@
 """`bitmend.campaign`, against plain loops in torch."""
 
 import json
-import os
-import sys
 from collections import Counter
 
 import pytest
@@ -164,30 +162,6 @@ def test_what_would_spoil_the_results_is_an_error(net, batches):
     # Large enough to go back to the system when freed, so that touching it would be fatal.
     net.register_buffer("large", torch.zeros(10_000_000))
     refuses("'large' was replaced", defences={"own": lambda m: m.large.share_memory_()})
-
-
-@pytest.fixture
-def local_ray(monkeypatch, tmp_path_factory):
-    """A real Ray that keeps to this machine."""
-    home = tmp_path_factory.mktemp("home")
-    # Without this file Ray asks the metadata services of three clouds which one it is in.
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    environment = {
-        "HOME": str(home),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        # It then listens on the loopback address only.
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        # Its workers would otherwise starve on a busy machine.
-        "RAY_worker_niceness": "0",
-        # They find the tests' model, and the package, where this process does.
-        "PYTHONPATH": os.pathsep.join(sys.path),
-    }
-    for name, value in environment.items():
-        monkeypatch.setenv(name, value)
-    ray = pytest.importorskip("ray")
-    ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=100_000_000)
-    yield
-    ray.shutdown()
 
 
 def test_ray_gives_the_results_of_a_single_run(net, batches, tmp_path, local_ray):

@@ -1,0 +1,36 @@
+"""How a job for GPUs reaches a Ray worker, as far as that can be tested without one."""
+
+import pytest
+import torch
+
+from bitmend._campaign import Job
+
+
+@pytest.mark.parametrize(
+    ("gpus", "expected"),
+    [
+        (["cuda:1"], {"cuda:1": "cuda:0", "cuda:3": "cpu", "cpu": "cpu"}),
+        (["cuda:1", "cuda:3"], {"cuda:1": "cuda:0", "cuda:3": "cuda:1", "cpu": "cpu"}),
+    ],
+)
+def test_a_worker_counts_the_models_gpus_from_zero(net, monkeypatch, gpus, expected):
+    pytest.importorskip("ray")
+    from bitmend import _ray
+
+    # torch notes each storage's device when saving, and moves it there when loading.
+    devices = {net.conv.weight.data_ptr(): "cuda:1", net.fc.weight.data_ptr(): "cuda:3"}
+    loaded = {}
+
+    def restore(storage, device):
+        loaded[storage.data_ptr()] = device
+        return storage
+
+    monkeypatch.setattr(
+        torch.serialization, "location_tag", lambda storage: devices.get(storage.data_ptr(), "cpu")
+    )
+    monkeypatch.setattr(torch.serialization, "default_restore_location", restore)
+    job = _ray._unpack(_ray._pack(Job(net, [], lambda a, b: a == b, {}, None)), gpus)
+    copy = job.model
+    weights = {"cuda:1": copy.conv.weight, "cuda:3": copy.fc.weight, "cpu": copy.bn.weight}
+    assert {was: loaded[weight.data_ptr()] for was, weight in weights.items()} == expected
+    assert torch.equal(copy.fc.weight, net.fc.weight) and job.compare(1, 1)
