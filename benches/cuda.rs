@@ -119,7 +119,7 @@ fn kernels(counts: &[usize], rounds: usize, flush_bytes: usize) -> Value {
         figures[policy.to_string()] = json!({
             "bare_read_us": bare * 1e6,
             "scan_kernel_us": scan * 1e6,
-            "scan_repair_and_readback_us": queued * 1e6,
+            "scan_and_repair_us": queued * 1e6,
             "share_of_copy_bandwidth": bytes / scan / bandwidth,
             "scan_us_against_80_percent": at_most(scan * 1e6, bytes / (0.8 * bandwidth) * 1e6),
             "seal_ms": at_most(seal * 1e3, 100.0),

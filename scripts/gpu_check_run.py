@@ -1,6 +1,6 @@
 """Runs the bundle that `scripts/gpu-check bundle` builds, and writes one JSON result.
 
-It needs torch 2.11, torchvision, safetensors, Pillow and pytest in this Python, and
+It needs torch 2.11, torchvision, safetensors, Pillow and pytest in this Python, a C compiler, and
 compute-sanitizer. Each step has a time limit, and the result is rewritten after each, so a step
 that fails or hangs costs only itself. Exit 0: every step passed; 1: not every step did.
 """
@@ -31,6 +31,10 @@ RACECHECK_TESTS = [
     "cuda::forward::the_remaining_kernels",
 ]
 MEMCHECK_TESTS = ["cuda::forward", "equivalence::under_exact", "regions::"]
+# These tests are steps of their own: the first needs Triton and a C compiler, and takes long.
+COMPILED, GRAPHED = "test_reduce_overhead", "test_a_graphed_callable"
+# What depends on where torch's memory comes from.
+ALLOCATOR_TESTS = "flip_is_repaired or wiped_run or inject or captured or between_devices"
 MAKE_INPUTS = """
 import json, numpy, PIL.Image, safetensors.torch, torch, torchvision
 torch.manual_seed(0)
@@ -75,12 +79,12 @@ class Check:
         """torch cannot use the test double, so a rehearsal takes its steps on the CPU."""
         return "cpu" if self.emulated else "cuda"
 
-    def run(self, *command: str | Path) -> str:
+    def run(self, *command: str | Path, **variables: str) -> str:
         """Returns what a command prints, or fails with the end of all that it said."""
         process = subprocess.Popen(
             command,
             cwd=self.folder,
-            env=self.environment,
+            env=self.environment | variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
@@ -145,12 +149,19 @@ class Check:
         options = ("--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no")
         return self.suite(*tests, under=(sanitizer, *options))
 
-    def python_tests(self) -> Any:
+    def python_tests(self, selection: str, **variables: str) -> Any:
+        """pytest fails if the selection names no test."""
         pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-        summary = self.run(*pytest, HERE / "tests" / "test_cuda.py").splitlines()[-1]
+        tests = HERE / "tests" / "test_cuda.py"
+        summary = self.run(*pytest, "-k", selection, tests, **variables).splitlines()[-1]
         if "passed" not in summary:
             raise Skipped(f"torch finds no GPU: {summary}")
         return summary
+
+    def allocator(self, setting: str) -> Any:
+        """torch chooses its allocator when it starts, so each needs a process of its own."""
+        selection = f"({ALLOCATOR_TESTS}) and not {COMPILED}"
+        return self.python_tests(selection, PYTORCH_CUDA_ALLOC_CONF=setting)
 
     def tch(self) -> Any:
         """`bitmend run` must give the unguarded, undamaged answer after each kind of fault."""
@@ -175,12 +186,16 @@ class Check:
             "doctor": (30, self.doctor),
             "kernel_benchmark": (30, self.kernel_benchmark),
             "python_benchmark": (40, self.python_benchmark),
-            "python_tests": (30, self.python_tests),
+            "python_tests": (70, lambda: self.python_tests(f"not {COMPILED} and not {GRAPHED}")),
+            "graphed_callables": (15, lambda: self.python_tests(GRAPHED)),
+            "expandable_segments": (20, lambda: self.allocator("expandable_segments:True")),
+            "cuda_malloc_async": (20, lambda: self.allocator("backend:cudaMallocAsync")),
             "tch": (30, self.tch),
             "suite": (50, self.suite),
             "memcheck": (40, lambda: self.sanitize("memcheck", MEMCHECK_TESTS)),
             "racecheck": (40, lambda: self.sanitize("racecheck", RACECHECK_TESTS)),
             # Last, since torch.compile may take minutes.
+            "reduce_overhead": (60, lambda: self.python_tests(COMPILED)),
             "comparison": (160, self.comparison),
         }
 
@@ -188,7 +203,7 @@ class Check:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("result", type=Path, help="the JSON file to write")
-    parser.add_argument("--seconds", type=float, default=560, help="the limit for all steps")
+    parser.add_argument("--seconds", type=float, default=570, help="the limit for all steps")
     parser.add_argument("--only", nargs="+", metavar="STEP", help="run these, after `doctor`")
     args = parser.parse_args()
     built = {name: (HERE / name).read_text().strip() for name in ["commit", "profile"]}

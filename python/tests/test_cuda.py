@@ -1,7 +1,10 @@
-"""Models on NVIDIA GPUs. These tests need only torch, NumPy and pytest."""
+"""Models on NVIDIA GPUs. These tests need only torch, NumPy and pytest; one needs Ray."""
 
 import contextlib
 import gc
+import os
+import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,7 +12,7 @@ import torch
 from torch import nn
 
 import bitmend
-from support import INTEGERS, Net, cloned_state, differences, snapshot
+from support import INTEGERS, Net, cloned_state, differences, python, snapshot
 
 GPUS = torch.cuda.device_count() if torch.cuda.is_available() else 0
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(GPUS < 1, reason="needs an NVIDIA GPU")]
@@ -164,8 +167,6 @@ def test_torch_compile(net, x):
 
 
 def capture(model, x):
-    # Freeing an earlier test's captured guard waits for the device, which would ruin a capture.
-    gc.collect()
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
@@ -218,6 +219,194 @@ def test_a_captured_graph_follows_a_reseal_and_outlives_the_guard(net, x):
     flip(net.fc.weight)
     graph.replay()
     assert differences(net, kept) == ["fc.weight"]
+
+
+def sleeping_stream(seconds=1.0):
+    """A stream that is busy for at least about that long."""
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(int(2e9 * seconds))
+    return stream
+
+
+def accepted(call):
+    """What `call` returns, or None if the guard refuses it."""
+    try:
+        return call()
+    except bitmend.IntegrityError as error:
+        assert error.retryable
+
+
+def test_an_eager_forward_beside_a_replay_is_never_accepted_on_damage(net, x):
+    guard = bitmend.protect(net)
+    graph, output = capture(net, x)
+    expected, streams, refused = output.clone(), [torch.cuda.Stream() for _ in range(2)], 0
+    for lag in range(200):
+        wipe(net.fc.weight)
+        torch.cuda.synchronize()
+        # Both wait for one event, so that they start together, a little apart each time.
+        start = sleeping_stream(0.002).record_event()
+        with torch.cuda.stream(streams[0]):
+            start.wait()
+            torch.cuda._sleep(max(lag - 100, 0) * 3000)
+            graph.replay()
+        with torch.cuda.stream(streams[1]):
+            start.wait()
+            torch.cuda._sleep(max(100 - lag, 0) * 3000)
+            eager = accepted(lambda: net(x))
+        polled = accepted(guard.poll)
+        torch.cuda.synchronize()
+        assert eager is None or torch.allclose(eager, expected, atol=1e-3)
+        assert polled is None or torch.equal(output, expected)
+        refused += eager is None
+    assert refused > 0
+
+
+def test_poll_waits_for_a_replay_on_any_stream_and_for_no_other_work(net, x):
+    guard = bitmend.protect(net)
+    graph, _ = capture(net, x)
+    flip(net.fc.weight, 1), flip(net.fc.weight, 1)
+    torch.cuda.synchronize()
+    busy = sleeping_stream(2)
+    with torch.cuda.stream(sleeping_stream(0.2)):
+        flip(net.fc.weight)
+        graph.replay()
+    assert guard.poll().repaired == 1 and not busy.query()
+
+
+def test_a_scan_does_not_wait_for_another_streams_backlog(net, x):
+    guard = bitmend.protect(net)
+    streams = [torch.cuda.Stream() for _ in range(2)]
+
+    def serve(stream, cycles):
+        with torch.cuda.stream(stream), torch.no_grad():
+            torch.cuda._sleep(cycles)
+            return net(x)
+
+    with ThreadPoolExecutor(1) as pool:
+        # torch's own first use of a thread or a stream may wait for the device.
+        pool.submit(serve, streams[0], 0).result(), serve(streams[1], 0)
+        behind = pool.submit(serve, streams[0], 4_000_000_000)
+        while guard.stats.scans < 3 and not behind.done():
+            time.sleep(0.01)
+        serve(streams[1], 0)
+        assert not behind.done()
+        behind.result()
+
+
+@pytest.mark.parametrize("mode", ["global", "thread_local"])
+def test_a_capture_survives_the_scrubber_a_poll_and_the_end_of_a_captured_guard(net, x, mode):
+    guard = bitmend.protect(net, scrub_rate=1e8)
+    other = Net().eval().cuda()
+    bitmend.protect(other)
+    earlier, _ = capture(other, x)
+    expected, graph = net(x), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode=mode), ThreadPoolExecutor(1) as pool:
+        output = net(x)
+        del other
+        gc.collect()
+        assert guard.poll().clean and pool.submit(guard.poll).result().clean
+        # The scrubber takes some steps.
+        time.sleep(0.3)
+    flip(net.fc.weight)
+    graph.replay()
+    guard.poll()
+    assert torch.equal(output, expected) and guard.stats.repaired == 1
+    guard.detach()
+    del earlier
+
+
+def test_reduce_overhead_captures_beside_the_scrubber(net, x):
+    expected = net(x)
+    run = torch.compile(net, mode="reduce-overhead")
+    with bitmend.protect(run, scrub_rate=1e8) as guard:
+        # It warms up, captures, and then replays.
+        for step in range(5):
+            flip(net.fc.weight, step)
+            assert torch.allclose(run(x), expected, atol=1e-2)
+        assert guard.stats.repaired == 5
+    manager = torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False)
+    assert manager is not None and any(manager.get_roots()), "no graph was captured"
+
+
+def test_a_graphed_callable_is_guarded(net, x):
+    expected, guard = net(x), bitmend.protect(net)
+    with torch.enable_grad():
+        assert torch.cuda.make_graphed_callables(net, (x.clone(),)) is net
+    flip(net.fc.weight)
+    assert torch.allclose(net(x), expected, atol=1e-3) and guard.stats.repaired == 1
+    ruin(net.fc.weight)
+    with pytest.raises(bitmend.IntegrityError) as caught:
+        net(x)
+    assert not caught.value.retryable
+
+
+def test_the_parity_works_when_torchs_cache_holds_the_whole_device(net, x):
+    kept, guard = snapshot(net), bitmend.protect(net)
+    wipe(net.fc.weight)
+    held, size = [], 1 << 36
+    try:
+        while size >= 1 << 19:
+            try:
+                held.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+            except torch.OutOfMemoryError:
+                size //= 2
+        report = guard.scan()
+    finally:
+        held.clear()
+        torch.cuda.empty_cache()
+    assert report.repaired > 7000 and not differences(net, kept)
+
+
+def test_the_parity_rebuilds_several_tiles_and_a_large_injection_is_undone(net):
+    kept = snapshot(net)
+    with bitmend.inject(net, "ber=0.1", seed=1) as injection:
+        assert len(injection.changes) > 65_536
+        weight = bits(net.fc.weight).cpu().numpy().view("u4")
+        changes = [change for change in injection.changes if change.tensor == "fc.weight"]
+        assert all(weight[change.index] == change.new_bits for change in changes)
+    assert not differences(net, kept)
+    guard = bitmend.protect(net)
+    bits(net.fc.weight)[100:16_484] = 0
+    assert guard.scan().repaired == 16_384 and not differences(net, kept)
+
+
+def test_the_toolkits_stub_is_passed_over(tmp_path, monkeypatch):
+    stub = "int cuInit(unsigned flags) { return 34; }"
+    build = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / "libcuda.so"]
+    subprocess.run(build, input=stub, text=True, check=True)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
+    program = """
+        import bitmend, support
+        print(bitmend.protect(model := support.Net().eval().cuda()).scan().clean)
+    """
+    assert python(program) == "True\n"
+
+
+def test_memory_of_another_context_is_refused():
+    program = """
+        import ctypes
+        from bitmend import _native
+        from bitmend._memory import Region
+        from bitmend._options import Options
+
+        cuda, context, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64()
+        assert cuda.cuInit(0) == cuda.cuCtxCreate_v2(ctypes.byref(context), 0, 0) == 0
+        assert cuda.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(400)) == 0
+        try:
+            _native.Guard([Region("w", address.value, ((100, 1),), "f32", 0)], Options(), [])
+        except ValueError as error:
+            print(error)
+    """
+    assert "primary context" in python(program)
+
+
+@two_gpus
+def test_ray_runs_a_model_from_the_second_gpu(net, x, local_ray):
+    arguments = net.to("cuda:1"), [x.to("cuda:1")], "flips=3", "exact"
+    here = bitmend.campaign(*arguments, trials=2)
+    there = bitmend.campaign(*arguments, trials=2, ray_workers=1)
+    assert [r["outcome"] for r in there.records] == [r["outcome"] for r in here.records]
 
 
 class Split(nn.Module):
