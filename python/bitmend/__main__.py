@@ -1,9 +1,10 @@
 """The `bitmend` command, as the wheel installs it."""
 
+import os
 import signal
 import sys
 
-from . import _native
+from . import _native, _onnx_library
 
 
 def main() -> int:
@@ -11,6 +12,9 @@ def main() -> int:
     # Python's handler only sets a flag, which nothing would read until the command had finished.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # The core would ask the first Python on the path, which need not be this one.
+    if library := _onnx_library.find():
+        os.environ["ORT_DYLIB_PATH"] = library
     return _native.main(["bitmend", *sys.argv[1:]])
 
 

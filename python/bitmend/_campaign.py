@@ -5,14 +5,19 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from importlib import import_module
 from os import PathLike
-from typing import Any, Literal, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from torch import nn
+from . import _native
+from ._batches import Batch, Compare, Defence
+from ._engines import is_onnx
 
-from . import _native, _process
-from ._options import several
-from ._workload import Batch, Compare, Defence, Workload, read_batches
+if TYPE_CHECKING:
+    from torch import nn
+
+    from .onnx import InferenceSession
 
 
 @dataclass(frozen=True)
@@ -44,14 +49,16 @@ class Request(NamedTuple):
 class Job(NamedTuple):
     """All that is needed to run any trial, here or on a worker."""
 
-    model: nn.Module
+    model: Any
+    """A module, or the recipe for an ONNX Runtime session."""
     batches: list[Batch]
     compare: Compare | None
     defences: Mapping[str, Defence]
     request: Request
 
     def start(self) -> _native.Trials:
-        workload = Workload(self.model, self.batches, self.compare, self.defences)
+        engine = _engine_of(self.model)
+        workload = engine.Workload(self.model, self.batches, self.compare, self.defences)
         description = json.dumps(workload.describe())
         return _native.Trials(workload, workload.regions, description, self.request)
 
@@ -70,7 +77,7 @@ def _here(job: Job) -> Iterator[Crew]:
 
 
 def campaign(
-    model: nn.Module,
+    model: "nn.Module | InferenceSession",
     batches: Iterable[Any],
     faults: str | Iterable[str],
     policies: str | Iterable[str] = ("off", "zscore", "exact"),
@@ -93,7 +100,8 @@ def campaign(
     Faults are injected in place, and the weights end as they began, even after Ctrl-C.
 
     Args:
-        model: A module in evaluation mode that is not protected, on the CPU or on CUDA.
+        model: A module in evaluation mode that is not protected, on the CPU or on CUDA. Or a
+            `bitmend.onnx.InferenceSession`, whose model is then loaded once more, unguarded.
         batches: Each is a tensor, a dict of keyword arguments, or `(inputs, labels)`, where
             `inputs` may be a tuple of arguments. They are read once and kept.
         faults: As for `inject`, or `worst=N`, or sweeps: `ber=1e-9..1e-4`, `bits=0..31`,
@@ -106,7 +114,8 @@ def campaign(
         compare: For outputs that are not class scores. Given a batch's clean output and its faulty
             one, it returns True if they agree, or one such verdict for each input.
         defences: Policies of your own, by name. Each is called with the damaged model, and either
-            repairs its weights in place or raises `IntegrityError`.
+            repairs its weights in place or raises `IntegrityError`. For a session it is called
+            with the weights, as a dict of flat NumPy arrays.
         threshold: As for `protect`.
         on_failure: As for `protect`.
         check_data: Lets faults strike the guard's own check data too.
@@ -116,7 +125,8 @@ def campaign(
         ray_workers: Runs the trials on this many Ray actors, each with a copy of the model. Call
             `ray.init()` first.
     """
-    _check_model(model)
+    engine = _engine_of(model)
+    subject = engine.subject(model)
     if trials is not None and margin is not None:
         raise ValueError("give trials or margin, not both")
     defences = dict(defences or {})
@@ -136,7 +146,7 @@ def campaign(
     }
     request = Request(json.dumps(plan, allow_nan=False), margin, shard, list(defences), output)
     _native.check_request(request)
-    job = Job(model, read_batches(batches), compare, defences, request)
+    job = Job(subject, engine.read_batches(batches), compare, defences, request)
 
     with _crew(job, ray_workers) as crew:
         store = _native.Results(crew.manifests, request)
@@ -159,18 +169,14 @@ def _crew(job: Job, ray_workers: int | None) -> AbstractContextManager[Crew]:
     return on_ray(job, ray_workers)
 
 
-def _check_model(model: nn.Module) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
-    modules = set(model.modules())
-    if any(not modules.isdisjoint(guarded.modules()) for _, guarded in _process.guards()):
-        raise ValueError("the model is protected; call guard.detach(), and the campaign guards it")
-    if any(getattr(module, "training", False) for module in modules):
-        raise ValueError("the model is in training mode; call model.eval() first")
+def _engine_of(model: object) -> ModuleType:
+    """The module with `subject`, `read_batches` and `Workload` for this kind of model."""
+    return import_module("._onnx_workload" if is_onnx(model) else "._workload", __package__)
 
 
-def _texts(option: str, value: str | Iterable[str]) -> list[str]:
-    texts = list(several(value))
+def _texts(option: str, value: Any) -> list[str]:
+    one = isinstance(value, str) or not isinstance(value, Iterable)
+    texts = [] if value is None else [value] if one else list(value)
     for text in texts:
         if not isinstance(text, str):
             raise TypeError(f"{option} takes names or text, not {type(text).__name__}")

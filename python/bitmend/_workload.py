@@ -3,58 +3,36 @@
 import ctypes
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map
 
+from . import _batches, _process
+from ._batches import Batch, Compare, Defence
 from ._census import Census, unwrap
 from ._memory import synchronize
 from ._options import Options
 from ._report import IntegrityError, warn
 
-Compare = Callable[[Any, Any], Any]
-"""Given the clean output and a faulty one, tells whether they agree: as a whole, or by input."""
-
-Defence = Callable[[nn.Module], object]
-"""Repairs a model's weights in place, or raises `IntegrityError`."""
-
 _NO_CLASS = -1
 
 
-class Batch(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    labels: Tensor | None
-    size: int
-
-
 def read_batches(batches: Iterable[Any]) -> list[Batch]:
-    """Takes all batches once, so that a loader's shuffling and decoding are not repeated."""
-    if isinstance(batches, (Tensor, Mapping)):
-        batches = [batches]
-    found = [_batch(item, number) for number, item in enumerate(batches)]
-    if not any(batch.size for batch in found):
-        raise ValueError("batches is empty")
-    return [batch for batch in found if batch.size]
+    return _batches.read(batches, Tensor, lambda tree: tree_flatten(tree)[0])
 
 
-def _batch(item: Any, number: int) -> Batch:
-    inputs, labels = item, None
-    if isinstance(item, (tuple, list)):
-        if len(item) not in (1, 2):
-            raise ValueError(f"batch {number} has {len(item)} parts; use (inputs, labels)")
-        inputs, labels = (*item, None)[:2]
-    if isinstance(inputs, Mapping):
-        args, kwargs = (), dict(inputs)
-    else:
-        args, kwargs = tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,), {}
-    sizes = (len(x) for x in tree_flatten((args, kwargs))[0] if isinstance(x, Tensor) and x.dim())
-    size = next(sizes, None)
-    if size is None:
-        raise TypeError(f"batch {number} holds no tensor with a row for each input")
-    return Batch(args, kwargs, labels, size)
+def subject(model: nn.Module) -> nn.Module:
+    """What a job holds of the model, if a campaign can run on it."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
+    modules = set(model.modules())
+    if any(not modules.isdisjoint(guarded.modules()) for _, guarded in _process.guards()):
+        raise ValueError("the model is protected; call guard.detach(), and the campaign guards it")
+    if any(getattr(module, "training", False) for module in modules):
+        raise ValueError("the model is in training mode; call model.eval() first")
+    return model
 
 
 def _copy(tree: Any, device: torch.device) -> Any:
@@ -114,14 +92,13 @@ class Workload:
             for leaf in tree_flatten((batch.args, batch.kwargs, labels))[0]:
                 _hash(leaf, digest.update)
         tensors = self._census.tensors.items()
-        compare = self._compare
         return {
             "model": type(unwrap(self._model)[0]).__name__,
             "inputs": sum(batch.size for batch in self._batches),
             # torch's losses ignore a label of -100, and so does this.
             "labelled": sum(int((x >= 0).sum()) for x in self._labels if x is not None),
             "data_hash": digest.hexdigest(),
-            "settings": {"compare": _name(compare) if compare else "top-1"},
+            "settings": {"compare": _batches.name_of(self._compare)},
             "layers": [name for name, held in tensors if held.tensor.dim() > 1],
             "defences": list(self._defences),
         }
@@ -130,10 +107,7 @@ class Workload:
         """Keeps the clean answers, and returns how many are right."""
         self._clean = self.answer()
         if self._changed(self._clean[0], self._answer(self._batches[0]), self._batches[0].size):
-            raise ValueError(
-                "the clean model's output does not agree with itself from one call to the next, "
-                "so faults cannot be told from chance"
-            )
+            raise ValueError(_batches.UNSTEADY)
         self.check_in_place()
         return self.score(self._clean)[1]
 
@@ -199,10 +173,6 @@ class Workload:
     def is_there(self) -> bool:
         """False once a storage itself has moved, so that the old memory is gone."""
         return all(held.is_there() for held in self._census.tensors.values())
-
-
-def _name(function: Compare) -> str:
-    return str(getattr(function, "__qualname__", type(function).__qualname__))
 
 
 def _hash(leaf: object, update: Callable[[bytes], None]) -> None:

@@ -46,8 +46,6 @@ pub(super) struct Census {
 pub(super) struct Found {
     pub block: Arc<Block>,
     pub region: Region,
-    /// True if it holds an initializer's own bytes.
-    pub is_unpacked: bool,
     /// True for a kernel or a matrix, as opposed to a bias or a scale.
     pub is_layer: bool,
 }
@@ -176,7 +174,6 @@ impl Ledger {
                 dtype,
             ),
             block,
-            is_unpacked,
             is_layer: initializer.is_some_and(|known| known.axes > 1),
         }
     }

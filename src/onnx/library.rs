@@ -1,11 +1,13 @@
 //! Finds and loads ONNX Runtime's shared library, once for the process.
 
 use std::env::{self, consts};
+use std::ffi::CStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::{Mutex, PoisonError};
 
-use ort::LoadDynamicError;
+use libloading::Library;
+use ort::sys::OrtApiBase;
 
 use crate::error::{Error, Result};
 use crate::text::printable;
@@ -20,14 +22,16 @@ pub(super) fn load(chosen: Option<&Path>) -> Result<()> {
         return Ok(());
     }
     let path = find(chosen)?;
-    if env::var_os(NO_TELEMETRY).is_none() {
+    if env::var_os(NO_TELEMETRY).is_none_or(|value| value.is_empty()) {
         // The engine starts to report usage as its environment is made, which is before its own
         // switch can be called. Only this variable stops that.
         // SAFETY: Rust's readers of the environment are locked out meanwhile. A program whose C
         // threads read it is told in the module's documentation to set the variable itself.
         unsafe { env::set_var(NO_TELEMETRY, "1") };
     }
-    let environment = ort::init_from(&path).map_err(explain)?;
+    // `ort` gets one try: after a failure it takes the library for loaded, and crashes.
+    let _opened = open(&path).map_err(|why| unusable(&why))?;
+    let environment = ort::init_from(&path).map_err(|error| unusable(&error.to_string()))?;
     // This does nothing if the program has set up `ort` for itself.
     environment.with_name("bitmend").with_telemetry(false).commit();
     *loaded = true;
@@ -69,17 +73,23 @@ fn in_folder(folder: &Path) -> Result<PathBuf> {
     std::path::absolute(&library).map_err(|error| Error::file(library, error))
 }
 
-fn explain(error: LoadDynamicError) -> Error {
-    unusable(&match &error {
-        LoadDynamicError::BadVersion { version_str, path } => {
-            format!("{} is version {version_str}, which is too old", path.display())
-        }
-        LoadDynamicError::MissingApi { path } => format!("{} is another library", path.display()),
-        LoadDynamicError::Dlopen { error, path } => match std::error::Error::source(error) {
-            Some(cause) => cause.to_string(),
-            None => format!("{}: {error}", path.display()),
-        },
-    })
+/// Opens the library, if it is an ONNX Runtime that is recent enough.
+fn open(path: &Path) -> Result<Library, String> {
+    type GetApiBase = unsafe extern "system" fn() -> *const OrtApiBase;
+    // SAFETY: the user chose the library, and this function has had one signature since 1.0.
+    let (library, version) = unsafe {
+        let library = Library::new(path).map_err(|error| {
+            std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string)
+        })?;
+        let base = library.get::<GetApiBase>("OrtGetApiBase").ok().and_then(|get| get().as_ref());
+        let base = base.ok_or_else(|| format!("{} is another library", path.display()))?;
+        let version = CStr::from_ptr((base.GetVersionString)()).to_string_lossy().into_owned();
+        (library, version)
+    };
+    match version.split('.').nth(1).and_then(|minor| minor.parse::<u32>().ok()) {
+        Some(minor) if minor >= ort::MINOR_VERSION => Ok(library),
+        _ => Err(format!("{} is version {version}, which is too old", path.display())),
+    }
 }
 
 fn unusable(why: &str) -> Error {

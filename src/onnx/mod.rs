@@ -7,6 +7,7 @@ mod ledger;
 mod library;
 mod optimised;
 mod options;
+mod original;
 mod session;
 mod tensor;
 

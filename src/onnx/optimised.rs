@@ -12,12 +12,13 @@ use std::path::Path;
 use memmap2::Mmap;
 
 use super::flatbuffer::Table;
+use super::original::Original;
 use super::{Options, failed, tensor};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 
 /// The format's offsets are signed 32-bit numbers.
-pub(super) const MAX_BYTES: usize = i32::MAX as usize;
+const MAX_BYTES: usize = i32::MAX as usize;
 
 /// An attribute with fewer bytes is a setting, such as strides, and not a weight.
 const LEAST_WEIGHT_BYTES: usize = 128;
@@ -57,8 +58,8 @@ pub(super) struct Optimised {
 
 pub(super) struct Initializer {
     pub name: String,
-    /// The first node that reads it.
-    pub node: String,
+    /// The first node that reads it, and which of that node's inputs it is.
+    pub reader: (String, usize),
     pub dtype: DType,
     pub axes: usize,
     /// Its place in the file.
@@ -67,6 +68,10 @@ pub(super) struct Initializer {
 
 impl Optimised {
     pub fn new(model: &Path, options: &Options) -> Result<Self> {
+        let original = Original::open(model)?;
+        if original.bytes() > MAX_BYTES {
+            return Err(too_large(model));
+        }
         let folder = tempfile::tempdir().map_err(|e| Error::file(std::env::temp_dir(), e))?;
         let path = folder.path().join("optimised.ort");
         let mut builder =
@@ -82,8 +87,9 @@ impl Optimised {
         let graph = Table::root(&file)
             .and_then(|session| session.table(field::SESSION_MODEL)?.table(field::MODEL_GRAPH))
             .ok_or_else(|| Error::file(&path, "cannot be read back; is the disk full?"))?;
-        let (mut initializers, mut private) = Default::default();
+        let (mut initializers, mut private) = (Vec::new(), BTreeMap::new());
         list(graph, &mut initializers, &mut private);
+        original.rename(&mut initializers);
         Ok(Self { file, initializers, private, _folder: folder })
     }
 
@@ -92,8 +98,8 @@ impl Optimised {
     }
 }
 
-pub(super) fn too_large(model: &Path) -> Error {
-    Error::file(model, "the weights take over 2 GiB, which is the most that a session can guard")
+fn too_large(model: &Path) -> Error {
+    Error::file(model, "the weights take over 2 GiB, the most that a session can guard; quantize or split the model")
 }
 
 /// Adds the weights of a graph and of its subgraphs.
@@ -101,7 +107,8 @@ fn list(graph: Table, initializers: &mut Vec<Initializer>, private: &mut BTreeMa
     let nodes = in_order(graph.tables(field::GRAPH_NODES).collect());
     let mut readers = HashMap::new();
     for (number, node) in nodes.iter().enumerate().rev() {
-        readers.extend(node.texts(field::NODE_INPUTS).map(|input| (input, number)));
+        let inputs = node.texts(field::NODE_INPUTS).enumerate();
+        readers.extend(inputs.map(|(slot, input)| (input, (number, slot))));
     }
     let reader = |tensor: &Table| readers.get(tensor.text(field::NAME).as_bytes()).copied();
     let mut tensors: Vec<_> = graph.tables(field::GRAPH_INITIALIZERS).collect();
@@ -116,7 +123,9 @@ fn list(graph: Table, initializers: &mut Vec<Initializer>, private: &mut BTreeMa
             let dtype = tensor.i32(field::TENSOR_TYPE).and_then(tensor::dtype_of);
             initializers.push(Initializer {
                 name: name.into(),
-                node: reader(&tensor).map(|number| label(nodes[number])).unwrap_or_default(),
+                reader: reader(&tensor)
+                    .map(|(number, slot)| (label(nodes[number]), slot))
+                    .unwrap_or_default(),
                 dtype: dtype.unwrap_or(DType::U8),
                 axes: tensor.vector(field::TENSOR_DIMS, 8).len() / 8,
                 bytes,

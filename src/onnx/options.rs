@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use ort::AsPointer;
+use ort::logging::LogLevel;
 use ort::session::builder::{GraphOptimizationLevel, SessionBuilder};
 use serde::Deserialize;
 
@@ -32,6 +33,8 @@ pub struct Options {
     pub arena: bool,
     /// Whether to prefer kernels that give the same bits each time.
     pub deterministic: bool,
+    /// The least severity that the engine logs, from 0 for everything to 4 for fatal errors.
+    pub log_severity: u8,
     /// Fixed sizes for dynamic axes, by name.
     pub dimensions: BTreeMap<String, i64>,
     /// The engine's configuration entries. Those that decide where the weights lie are refused.
@@ -62,6 +65,7 @@ impl Default for Options {
             memory_pattern: true,
             arena: true,
             deterministic: false,
+            log_severity: 2,
             dimensions: BTreeMap::new(),
             entries: BTreeMap::new(),
         }
@@ -115,7 +119,10 @@ impl Options {
 
     /// For the session that runs the optimised model.
     pub(super) fn for_running(&self) -> Result<SessionBuilder> {
+        let levels = [LogLevel::Verbose, LogLevel::Info, LogLevel::Warning, LogLevel::Error];
+        let log_level = levels.get(usize::from(self.log_severity)).unwrap_or(&LogLevel::Fatal);
         let builder = (on_cpu()?.with_optimization_level(GraphOptimizationLevel::Disable))
+            .and_then(|b| b.with_log_level(*log_level))
             .and_then(|b| b.with_intra_threads(self.intra_threads.into()))
             .and_then(|b| b.with_inter_threads(self.inter_threads.into()))
             .and_then(|b| b.with_parallel_execution(self.parallel))
@@ -150,7 +157,7 @@ fn on_cpu() -> Result<SessionBuilder> {
     SessionBuilder::new().map_err(failed)?.with_no_environment_execution_providers().map_err(failed)
 }
 
-/// A session that starts no threads.
+/// A session that starts no threads, and logs nothing: its errors are returned.
 fn idle() -> Result<SessionBuilder> {
-    on_cpu()?.with_intra_threads(1).map_err(failed)
+    on_cpu()?.with_intra_threads(1).and_then(|b| b.with_log_level(LogLevel::Fatal)).map_err(failed)
 }
