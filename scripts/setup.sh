@@ -7,6 +7,8 @@ VENV=$ROOT/.deps/venv
 # The release that the tch in Cargo.toml was generated from.
 TORCH_VERSION=2.11.0
 TORCHVISION_VERSION=0.26.0
+# ONNX Runtime otherwise reports its use over the network.
+export ORT_DISABLE_TELEMETRY=1
 
 say() { printf '%s\n' "$*" >&2; }
 fail() { say "error: $*"; exit 2; }
@@ -39,7 +41,8 @@ need_python_packages() {
 # What the tests import besides torch: Python's, and the scripts with which Rust's make their files.
 need_test_packages() {
     need_python_packages pytest:pytest numpy:numpy "torchvision:torchvision==$TORCHVISION_VERSION" \
-        PIL:pillow safetensors:safetensors timm:timm transformers:transformers ray:ray
+        PIL:pillow safetensors:safetensors timm:timm transformers:transformers ray:ray \
+        onnx:onnx onnxruntime:onnxruntime
 }
 
 # Prints the folder of a Python package, if it is installed, without importing it.

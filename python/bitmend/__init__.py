@@ -1,7 +1,9 @@
-"""Bitmend keeps a deployed PyTorch model's weights intact.
+"""Bitmend keeps a deployed model's weights intact.
 
 guard = bitmend.protect(model)
 logits = model(images)  # scanned, and repaired if need be, first
+
+That is for PyTorch. For ONNX Runtime, see `bitmend.onnx`.
 """
 
 from importlib import import_module

@@ -3,15 +3,37 @@
 import operator
 import secrets
 from functools import cached_property
-
-import torch
-from torch import nn
+from typing import TYPE_CHECKING, Any
 
 from . import _native
-from ._census import Census, unwrap
-from ._memory import ordinals, synchronize
-from ._options import Options
+from ._engines import is_onnx
 from ._report import Change
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from .onnx import InferenceSession
+
+
+class _Blocks:
+    """The weights of an ONNX Runtime session, which never move."""
+
+    def __init__(self, session: Any) -> None:
+        self.regions: _native.OnnxEngine = session._engine
+
+    def unchanged(self) -> set[str]:
+        return {name for name, *_ in self.regions.blocks()}
+
+    def written(self) -> None:
+        """The engine keeps nothing that it has derived from them."""
+
+
+def _target(model: Any) -> Any:
+    if is_onnx(model):
+        return _Blocks(model)
+    from ._inject_torch import Tensors
+
+    return Tensors(model)
 
 
 class Injection:
@@ -20,15 +42,12 @@ class Injection:
     It holds the memory of the model's tensors until it is undone or dropped.
     """
 
-    def __init__(self, model: nn.Module, fault: str, seed: int) -> None:
+    def __init__(self, model: "nn.Module | InferenceSession", fault: str, seed: int) -> None:
         self.seed = seed
         """The same fault, seed and model give the same damage."""
-        census = Census(model, Options())
-        self._held = census.tensors
-        regions = [held.region for held in self._held.values()]
-        synchronize(census.devices)
-        self._core = _native.Injection(regions, fault, seed)
-        self._written()
+        self._target = _target(model)
+        self._core = _native.Injection(self._target.regions, fault, seed)
+        self._target.written()
 
     @cached_property
     def changes(self) -> tuple[Change, ...]:
@@ -42,15 +61,10 @@ class Injection:
 
     def undo(self) -> None:
         """Gives the changed elements their old bits, but for tensors reloaded or moved since."""
-        synchronize(ordinals(self._held.values()))
-        held = self._held.items()
-        self._core.undo({name for name, h in held if h.is_there() and not h.is_written()})
-        self._written()
-        self._held = {}
-
-    def _written(self) -> None:
-        synchronize(ordinals(self._held.values()))
-        torch.clear_autocast_cache()
+        target, self._target = self._target, None
+        if target is not None:
+            self._core.undo(target.unchanged())
+            target.written()
 
     def __enter__(self) -> "Injection":
         return self
@@ -62,11 +76,11 @@ class Injection:
         return f"<bitmend.Injection: {self.flipped_bits} bits, seed {self.seed}>"
 
 
-def inject(model: nn.Module, fault: str, seed: int | None = None) -> Injection:
+def inject(model: "nn.Module | InferenceSession", fault: str, seed: int | None = None) -> Injection:
     """Damages a model's parameters and buffers in place, as hardware would: torch records nothing.
 
     Args:
-        model: Any module, protected or not.
+        model: Any module, protected or not, or a `bitmend.onnx.InferenceSession`.
         fault: `flips=N`, `ber=1e-6`, `at=conv1.weight[17]`, `burst=BYTES` or `wipe=BYTES`, with
             qualifiers after commas: `bits=30`, `bits=sign|exponent|mantissa`, `tensors=layer1.*`,
             `stuck=0|1`.
@@ -77,4 +91,4 @@ def inject(model: nn.Module, fault: str, seed: int | None = None) -> Injection:
     seed = secrets.randbits(32) if seed is None else operator.index(seed)
     if not 0 <= seed < 2**64:
         raise ValueError(f"seed must be from 0 to 2**64 - 1, not {seed}")
-    return Injection(unwrap(model)[0], fault, seed)
+    return Injection(model, fault, seed)

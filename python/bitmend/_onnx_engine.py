@@ -1,7 +1,6 @@
 """An ONNX Runtime session below its guard: how it is made, and how arrays reach it."""
 
 import json
-import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -45,12 +44,13 @@ class Recipe(NamedTuple):
     options: dict[str, Any]
     """The core's `onnx::Options`."""
 
+    def having(self, **options: object) -> "Recipe":
+        return self._replace(options=self.options | options)
+
     @contextmanager
     def arguments(self) -> Iterator[tuple[Path, str]]:
         """A file and the options, for the native module."""
         options = json.dumps(self.options | {"library": _onnx_library.find()})
-        # Set here too, so that programs which are started from Python inherit it.
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         if isinstance(self.model, Path):
             yield self.model, options
             return

@@ -19,7 +19,8 @@ _NO_CLASS = -1
 
 def subject(session: InferenceSession) -> Recipe:
     """Trials get a session of their own, so the caller's can go on serving."""
-    return session._recipe
+    # The engine would log each trial in which the damaged model fails.
+    return session._recipe.having(log_severity=4)
 
 
 def read_batches(batches: Iterable[Any]) -> list[Batch]:

@@ -2,15 +2,14 @@
 file system."""
 
 import io
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
-import torch
-from torch import nn
-
 from ._campaign import Crew, Job
+from ._engines import is_onnx
 
 try:
     import ray
@@ -18,7 +17,7 @@ except ImportError as error:
     raise ImportError("ray_workers needs Ray; install bitmend[ray]") from error
 
 
-def _gpus(model: nn.Module) -> list[str]:
+def _gpus(model: Any) -> list[str]:
     """The GPUs that hold the model, such as `cuda:1`, in order."""
     tensors = chain(model.parameters(), model.buffers())
     return [f"cuda:{n}" for n in sorted({t.device.index for t in tensors if t.is_cuda})]
@@ -26,6 +25,8 @@ def _gpus(model: nn.Module) -> list[str]:
 
 def _pack(job: Job) -> bytes:
     """Ray's own pickling would load each tensor on the GPU with the number that it has here."""
+    import torch
+
     packed = io.BytesIO()
     torch.save(job, packed, pickle_module=ray.cloudpickle, pickle_protocol=4)
     return packed.getvalue()
@@ -40,6 +41,8 @@ def _device_on_worker(device: str, gpus: list[str]) -> str:
 
 
 def _unpack(packed: bytes, gpus: list[str]) -> Job:
+    import torch
+
     def place(storage: Any, device: str) -> Any:
         return torch.serialization.default_restore_location(
             storage, _device_on_worker(device, gpus)
@@ -50,9 +53,15 @@ def _unpack(packed: bytes, gpus: list[str]) -> Job:
 
 
 class _Worker:
-    def start(self, packed: bytes, gpus: list[str], threads: int) -> str:
-        torch.set_num_threads(threads)
-        self._trials = _unpack(packed, gpus).start()
+    def start(self, packed: bytes | Job, gpus: list[str], threads: int) -> str:
+        if isinstance(packed, Job):
+            job = packed._replace(model=packed.model.having(intra_threads=threads))
+        else:
+            import torch
+
+            torch.set_num_threads(threads)
+            job = _unpack(packed, gpus)
+        self._trials = job.start()
         return self._trials.manifest()
 
     def run(self, trial: int) -> str:
@@ -66,7 +75,14 @@ def on_ray(job: Job, workers: int) -> Iterator[Crew]:
         raise RuntimeError("ray_workers needs a cluster; call ray.init() first")
     actors: list[Any] = []
     try:
-        gpus = _gpus(job.model)
+        job = job._replace(request=job.request._replace(folder=None))
+        packed: bytes | Job = job
+        if is_onnx(job.model):
+            gpus, cores = [], job.model.options["intra_threads"] or os.cpu_count() or 1
+        else:
+            import torch
+
+            packed, gpus, cores = _pack(job), _gpus(job.model), torch.get_num_threads()
         cluster: dict[str, float] = ray.cluster_resources()
         # Ray would wait for ever to place them.
         for kind, each in [("GPU", len(gpus)), ("CPU", 1)]:
@@ -75,11 +91,11 @@ def on_ray(job: Job, workers: int) -> Iterator[Crew]:
                 raise ValueError(
                     f"ray_workers is {workers}{needs}, but Ray has only {count} {kind}s"
                 )
-        threads = max(1, min(torch.get_num_threads(), int(cluster.get("CPU", 1)) // workers))
+        threads = max(1, min(cores, int(cluster.get("CPU", 1)) // workers))
         remote: Any = ray.remote(_Worker)
         worker = remote.options(num_cpus=1, num_gpus=len(gpus))
         actors += [worker.remote() for _ in range(workers)]
-        shared = ray.put(_pack(job._replace(request=job.request._replace(folder=None))))
+        shared = ray.put(packed)
         manifests = ray.get([actor.start.remote(shared, gpus, threads) for actor in actors])
 
         def run(numbers: Sequence[int]) -> Iterator[str]:

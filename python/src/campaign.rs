@@ -9,8 +9,9 @@ use bitmend::{Error, Region, binding};
 use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::prelude::*;
 
-use crate::convert::{self, Described, from_json, to_json};
+use crate::convert::{self, from_json, to_json};
 use crate::lock;
+use crate::onnx::Regions;
 
 /// A `bitmend._campaign.Request`.
 #[derive(FromPyObject)]
@@ -119,12 +120,12 @@ impl Trials {
     fn new(
         py: Python<'_>,
         object: Py<PyAny>,
-        regions: Vec<Described>,
+        regions: Regions,
         description: &str,
         request: Request,
     ) -> PyResult<Self> {
         let (plan, raised) = (request.plan()?, Arc::default());
-        let (regions, description) = (convert::regions(regions)?, from_json(description)?);
+        let (regions, description) = (regions.list()?, from_json(description)?);
         let model = Model { object, regions, description, raised: Arc::clone(&raised) };
         let trials = py.detach(|| binding::Trials::new(model, &plan, request.folder.as_deref()));
         Ok(Self { trials: Mutex::new(trials.map_err(|error| reraise(&raised, error))?), raised })

@@ -6,8 +6,8 @@ use bitmend::binding;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::convert::{self, Described};
-use crate::unlocked;
+use crate::onnx::Regions;
+use crate::{convert, unlocked};
 
 #[pyclass(frozen, module = "bitmend._native")]
 pub struct Injection(bitmend::Injection);
@@ -15,8 +15,8 @@ pub struct Injection(bitmend::Injection);
 #[pymethods]
 impl Injection {
     #[new]
-    fn new(py: Python<'_>, regions: Vec<Described>, fault: &str, seed: u64) -> PyResult<Self> {
-        let regions = convert::regions(regions)?;
+    fn new(py: Python<'_>, regions: Regions, fault: &str, seed: u64) -> PyResult<Self> {
+        let regions = regions.list()?;
         // SAFETY: the caller holds the storage of each region.
         unlocked::run(py, || unsafe { bitmend::inject(&regions, &fault.parse()?, seed) }).map(Self)
     }

@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bitmend::onnx::{Axis, Engine, Port, Tensor};
-use bitmend::{DType, binding};
+use bitmend::{DType, Region, binding};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::convert;
+use crate::convert::{self, Described};
 
 /// An array's name, dtype, shape, address and size in bytes.
 type Array = (String, String, Vec<usize>, usize, usize);
@@ -78,6 +78,22 @@ fn signature<'py>(py: Python<'py>, ports: &[Port]) -> PyResult<Signature<'py>> {
     ports.iter().map(port).collect()
 }
 
+/// What faults may strike: the weights of a session, or memory that Python has described.
+#[derive(FromPyObject)]
+pub enum Regions {
+    Of(Py<OnnxEngine>),
+    Described(Vec<Described>),
+}
+
+impl Regions {
+    pub fn list(self) -> PyResult<Vec<Region>> {
+        match self {
+            Self::Of(engine) => Ok(engine.get().0.regions()),
+            Self::Described(regions) => convert::regions(regions),
+        }
+    }
+}
+
 /// A session that nothing guards.
 #[pyclass(frozen, module = "bitmend._native")]
 pub struct OnnxEngine(Arc<Engine>);
@@ -100,7 +116,7 @@ impl OnnxEngine {
     }
 
     fn blocks(&self) -> Vec<Block> {
-        let block = |region: &bitmend::Region| {
+        let block = |region: &Region| {
             let (addresses, dtype) = binding::memory_of(region);
             (region.name().into(), addresses.start, addresses.len() / dtype.size(), dtype.name())
         };

@@ -6,6 +6,9 @@ import torch
 
 from support import Net
 
+# ONNX Runtime otherwise reports its use over the network.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 
 @pytest.fixture(autouse=True)
 def _seeded():

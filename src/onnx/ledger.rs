@@ -31,6 +31,8 @@ enum Entry {
     Allocated(Arc<Block>),
     /// The block of this initializer was freed.
     Freed(usize),
+    /// A packed block of this size was freed, since an equal one serves in its place.
+    Shared(usize),
     /// A block that was freed later.
     Gone,
 }
@@ -71,12 +73,20 @@ impl Ledger {
     /// Returns false if no block starts there.
     pub fn free(&mut self, start: *mut u8) -> bool {
         let Some(place) = self.places.remove(&start.addr()) else { return false };
-        if let Entry::Allocated(block) = std::mem::replace(&mut self.entries[place], Entry::Gone)
-            && let Some(initializer) = self.identify(&block)
-        {
-            self.entries.push(Entry::Freed(initializer));
+        if let Entry::Allocated(block) = std::mem::replace(&mut self.entries[place], Entry::Gone) {
+            match self.identify(&block) {
+                Some(initializer) => self.entries.push(Entry::Freed(initializer)),
+                None if self.has_equal(&block) => self.entries.push(Entry::Shared(block.len)),
+                None => {}
+            }
         }
         true
+    }
+
+    fn has_equal(&self, freed: &Block) -> bool {
+        // SAFETY: the engine loads on one thread, which is in the allocator.
+        let is_equal = |block: &Block| unsafe { block.bytes() == freed.bytes() };
+        self.entries.iter().any(|entry| matches!(entry, Entry::Allocated(block) if is_equal(block)))
     }
 
     /// Matches a block with an initializer that has the same bytes.
@@ -98,17 +108,19 @@ impl Ledger {
         let (mut blocks, mut missing) = (Vec::new(), Vec::new());
         // The blocks made since an initializer was last freed, and the bytes that the last packed
         // block had to spare: some operators pack their scales into the block of their weights.
-        let (mut recent, mut spare) = (Vec::new(), 0);
+        let (mut recent, mut spare, mut shared) = (Vec::new(), 0, 0);
         for entry in std::mem::take(&mut self.entries) {
             match entry {
                 Entry::Gone => {}
+                Entry::Shared(len) => shared += len,
                 Entry::Allocated(block) => match self.identify(&block) {
                     Some(number) => blocks.push((block, Some(number), true)),
                     None => recent.push(block),
                 },
                 Entry::Freed(number) => {
                     let needed = model.initializers[number].bytes.len();
-                    let mut room = if recent.is_empty() { spare } else { 0 };
+                    let mut room = if recent.is_empty() { spare + shared } else { 0 };
+                    shared = 0;
                     while room < needed
                         && let Some(block) = recent.pop()
                     {
@@ -124,6 +136,17 @@ impl Ledger {
         blocks.extend(recent.into_iter().map(|block| (block, None, false)));
         for (&len, numbers) in &self.unmatched {
             missing.extend(numbers.iter().map(|&number| (number, len)));
+        }
+
+        if blocks.iter().any(|(_, initializer, _)| initializer.is_none()) {
+            // The engine keeps an initializer that is also read unpacked, or that a subgraph has.
+            let numbered = model.initializers.iter().zip(0..);
+            let sums: HashMap<_, _> = numbered.map(|(i, n)| (sum(model.bytes(i)), n)).collect();
+            for (block, initializer, _) in blocks.iter_mut().filter(|(_, i, _)| i.is_none()) {
+                // SAFETY: the engine has finished loading, and no guard exists yet.
+                let sum = Some(sum(unsafe { block.bytes() })).filter(|&sum| sum != 0);
+                *initializer = sum.and_then(|sum| sums.get(&sum).copied());
+            }
         }
 
         let mut census = Census::default();
@@ -177,6 +200,12 @@ impl Ledger {
             is_layer: initializer.is_some_and(|known| known.axes > 1),
         }
     }
+}
+
+/// Stays the same when 32-bit values are reordered, and padded with zeros.
+fn sum(bytes: &[u8]) -> u64 {
+    let squares = bytes.as_chunks().0.iter().map(|&word| u64::from(u32::from_le_bytes(word)).pow(2));
+    squares.fold(0, u64::wrapping_add)
 }
 
 /// Numbers a name from its second use on. Subgraphs may repeat one, and so do packed blocks.

@@ -34,6 +34,11 @@ fn check(choice: &Choice) -> Result<&Path> {
     Err(Error::file(&choice.model, refusal))
 }
 
+/// The engine would log each error as well as return it.
+fn quiet() -> Options {
+    Options { log_severity: 4, ..Options::default() }
+}
+
 /// An input's elements, in words so that they are aligned for any type.
 struct Input {
     dtype: DType,
@@ -117,7 +122,7 @@ impl Feeder {
 
     /// Loads a classifier with no guard.
     pub fn load(choice: &Choice) -> Result<(Self, Engine)> {
-        let engine = Engine::new(check(choice)?, &Options::default())?;
+        let engine = Engine::new(check(choice)?, &quiet())?;
         Ok((Self::new(&choice.model, &engine)?, engine))
     }
 
@@ -199,7 +204,7 @@ impl Classifier {
             let (feeder, engine) = Feeder::load(choice)?;
             return Ok(Self { feeder, subject: Subject::Plain(engine.into()) });
         };
-        let session = Session::new(check(choice)?, config)?;
+        let session = Session::with_options(check(choice)?, &quiet(), config)?;
         let feeder = Feeder::new(&choice.model, session.engine())?;
         Ok(Self { feeder, subject: Subject::Guarded(session.into()) })
     }
@@ -249,7 +254,7 @@ pub(super) struct Benchmark {
 
 impl Benchmark {
     pub fn new(choice: &Choice, config: Config, batch: u32) -> Result<Self> {
-        let session = Session::new(check(choice)?, config)?;
+        let session = Session::with_options(check(choice)?, &quiet(), config)?;
         let side = Card::beside(&choice.model)?.preprocess.size as usize;
         let (batch, mut random, mut inputs) =
             (batch as usize, ChaCha8Rng::seed_from_u64(0), Vec::new());

@@ -10,7 +10,7 @@ use super::settings::Settings;
 use crate::campaign::{Description, Score, Workload};
 use crate::cli::output;
 use crate::dataset::{Classes, Data};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::onnx::Engine;
 use crate::region::Region;
 use crate::zoo::onnx::Feeder;
@@ -67,6 +67,11 @@ unsafe impl Workload for Images {
     }
 
     fn evaluate(&mut self, _: &[&str]) -> Result<Score> {
-        Ok(self.key.score(&self.answers()?))
+        match self.answers() {
+            Ok(answers) => Ok(self.key.score(&answers)),
+            // The inputs were valid for the clean model, so a damaged shape or index is to blame.
+            Err(Error::Invalid(why)) => Err(Error::Model(why)),
+            Err(error) => Err(error),
+        }
     }
 }

@@ -1,0 +1,28 @@
+"""The memory of a PyTorch model, as `bitmend.inject` needs it."""
+
+import torch
+from torch import nn
+
+from ._census import Census, unwrap
+from ._memory import ordinals, synchronize
+from ._options import Options
+
+
+class Tensors:
+    """Holds the memory of all parameters and buffers."""
+
+    def __init__(self, model: nn.Module) -> None:
+        census = Census(unwrap(model)[0], Options())
+        self._held = census.tensors
+        self.regions = [held.region for held in self._held.values()]
+        synchronize(census.devices)
+
+    def unchanged(self) -> set[str]:
+        """The tensors that have been neither reloaded nor moved since."""
+        synchronize(ordinals(self._held.values()))
+        return {name for name, h in self._held.items() if h.is_there() and not h.is_written()}
+
+    def written(self) -> None:
+        """Waits for the injector's writes, and drops what torch has derived from the old values."""
+        synchronize(ordinals(self._held.values()))
+        torch.clear_autocast_cache()

@@ -1,0 +1,98 @@
+"""ONNX Runtime, with its weights guarded. It needs `bitmend[onnx]`, and no torch.
+
+import bitmend.onnx as ort
+
+session = ort.InferenceSession("resnet50.onnx")
+(logits,) = session.run(None, {"images": images})  # scanned, and repaired if need be, first
+"""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike, fsdecode
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from . import _native
+from ._onnx_engine import NodeArg, Ports, Recipe
+from ._onnx_options import (
+    CPU,
+    ExecutionMode,
+    GraphOptimizationLevel,
+    SessionOptions,
+    check_providers,
+    for_core,
+)
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+__all__ = [
+    "ExecutionMode",
+    "GraphOptimizationLevel",
+    "InferenceSession",
+    "SessionOptions",
+    "get_available_providers",
+]
+
+
+def get_available_providers() -> list[str]:
+    """The providers that can be guarded."""
+    return [CPU]
+
+
+class InferenceSession:
+    """Takes the place of ONNX Runtime's. Any number of threads may call `run` at once."""
+
+    def __init__(
+        self,
+        path_or_bytes: str | PathLike[str] | bytes,
+        sess_options: object = None,
+        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        **options: Any,
+    ) -> None:
+        """Loads the model, and seals the memory that the engine computes from.
+
+        Args:
+            path_or_bytes: An ONNX model.
+            sess_options: A `SessionOptions`.
+            providers: Only `CPUExecutionProvider` is taken.
+            provider_options: None is taken.
+            options: The guard's options, as for `bitmend.protect`.
+        """
+        check_providers(providers, provider_options)
+        if isinstance(path_or_bytes, (str, PathLike)):
+            model: Path | bytes = Path(fsdecode(path_or_bytes)).absolute()
+        elif isinstance(path_or_bytes, bytes):
+            model = path_or_bytes
+        else:
+            raise TypeError(f"expected a path or bytes, not {type(path_or_bytes).__name__}")
+        self._recipe = Recipe(model, for_core(sess_options))
+        with self._recipe.arguments() as arguments:
+            self._engine = _native.OnnxEngine(*arguments)
+        self._ports = Ports(self._engine)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: None = None,
+    ) -> "list[NDArray[Any]]":
+        """Scans and repairs the weights, then computes the named outputs, or all of them."""
+        if run_options is not None:
+            raise ValueError("a guarded session takes no run_options; leave them out")
+        return self._ports.run(self._engine.run, output_names, input_feed)
+
+    def get_inputs(self) -> list[NodeArg]:
+        """What `run` has to be given."""
+        return list(self._ports.inputs)
+
+    def get_outputs(self) -> list[NodeArg]:
+        """What `run` can give."""
+        return list(self._ports.outputs)
+
+    def get_providers(self) -> list[str]:
+        """The providers in use."""
+        return [CPU]
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a session cannot be copied or pickled; make another from the model")

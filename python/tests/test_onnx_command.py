@@ -1,0 +1,86 @@
+"""The wheel's `bitmend` command on ONNX models."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from onnx_support import FLOAT, INT64, classifier, model, node, noise, plain, save
+
+Image = pytest.importorskip("PIL.Image")
+
+
+def command(*args, code=0):
+    # With no Python on the path, the command has to find ONNX Runtime in its own.
+    done = subprocess.run(
+        [sys.executable, "-m", "bitmend", *map(str, args), "--json"],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"PATH": "", "HF_HUB_OFFLINE": "1"},
+    )
+    assert done.returncode == code, done.stderr
+    return done.stderr if code == 2 else json.loads(done.stdout)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A model, the config that says how it wants its images, and some of those."""
+    folder = tmp_path_factory.mktemp("onnx")
+    save(classifier(), folder / "model.onnx")
+    config = {"input_size": [3, 16, 16], "crop_pct": 0.8, "mean": [0.5] * 3, "std": [0.25] * 3}
+    (folder / "config.json").write_text(json.dumps({"pretrained_cfg": config}))
+    (folder / "images").mkdir()
+    for seed in range(3):
+        pixels = np.random.default_rng(seed).integers(60, 200, (4, 6, 3), np.uint8)
+        Image.fromarray(pixels).resize((60, 40)).save(folder / f"images/{seed}.png")
+    return folder
+
+
+def test_run_answers_as_pillow_and_onnx_runtime_do_whatever_the_fault(folder):
+    image = folder / "images/0.png"
+    square = Image.open(image).resize((30, 20), Image.BICUBIC).crop((7, 2, 23, 18))
+    x = (np.asarray(square, np.float32).transpose(2, 0, 1)[None] / 255 - 0.5) / 0.25
+    logits = plain(folder / "model.onnx").run(None, {"x": x})[0][0]
+
+    run = ["run", "--model", folder / "model.onnx", image]
+    (clean,) = command(*run, "--policy", "off")["images"]
+    assert clean["class"] == logits.argmax()
+    assert clean["score"] == pytest.approx(np.exp(logits.max()) / np.exp(logits).sum(), rel=0.03)
+    fault = ["--fault", "flips=40,bits=30"]
+    assert command(*run, *fault, "--policy", "off")["images"] != [clean]
+    guarded = command(*run, *fault)
+    assert (guarded["images"], guarded["repaired"]) == ([clean], 40)
+    assert command(*run, "--fault", "ber=0.01", code=1)["images"] == []
+
+
+def test_campaign_runs_and_replays(folder, tmp_path):
+    options = ["--data", folder / "images", "--fault", "flips=20,bits=30", "worst=5", "--trials", 4]
+    results = command("campaign", "--model", folder / "model.onnx", *options, "-o", tmp_path)
+    off, _, exact = results["results"][:3]
+    assert (off["silent"], exact["corrected"]) == (4, 4)
+    changes = command("campaign", "-o", tmp_path, "--replay", 0)["changes"]
+    assert len(changes) == 20 and any(c["tensor"].startswith("conv2.weight") for c in changes)
+
+
+def test_bench_takes_any_model_and_run_only_classifiers(folder, tmp_path):
+    ports = {"ids": (INT64, ["batch", "tokens"])}, {"y": (FLOAT, None)}
+    proto = model([node("Gather", ["w", "ids"], ["y"])], *ports, {"w": noise(100, 64)})
+    text = save(proto, tmp_path / "text.onnx")
+    for path in [folder / "model.onnx", text]:
+        document = command("bench", "--model", path, "--rounds", 2, "--batch", 2)
+        assert [variant["name"] for variant in document["variants"]] == ["zscore", "exact"]
+
+    image = folder / "images/0.png"
+    (tmp_path / "cut.onnx").write_bytes(text.read_bytes()[:999])
+    for options, cause in [
+        ([text], "not an image classifier"),
+        ([tmp_path / "cut.onnx"], "parsing failed"),
+        ([folder / "model.onnx", "--dtype", "f16"], "leave out --dtype"),
+        ([folder / "model.onnx", "--device", "cuda"], "CPU only"),
+        (["resnet50"], "--model FILE.onnx"),
+    ]:
+        error = command("run", image, "--model", *options, code=2)
+        assert cause in error and error.count("\n") == 1
