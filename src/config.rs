@@ -2,107 +2,47 @@
 
 use std::fmt;
 use std::path::PathBuf;
-use std::str::FromStr;
 use std::sync::Arc;
 
 use wildmatch::WildMatch;
 
 use crate::backend::Engine;
+pub use crate::choices::{OnFailure, OnUpdate, Policy, Statistics};
 use crate::error::{Error, Result};
-use crate::guard::Line;
+use crate::log::Line;
 use crate::report::Event;
-use crate::text::printable;
+use crate::runtime::Runtime;
 
-/// Declares an option whose values are words, with its parser and its printer.
-macro_rules! choice {
-    ($(#[$doc:meta])* $name:ident = $option:literal {
-        $($(#[$variant_doc:meta])* $variant:ident = $word:literal,)+
-    }) => {
-        $(#[$doc])*
-        #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
-        #[non_exhaustive]
-        pub enum $name {
-            $($(#[$variant_doc])* $variant,)+
-        }
-
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(match self { $(Self::$variant => $word,)+ })
-            }
-        }
-
-        impl serde::Serialize for $name {
-            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-                serializer.collect_str(self)
-            }
-        }
-
-        impl<'de> serde::Deserialize<'de> for $name {
-            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
-            }
-        }
-
-        impl FromStr for $name {
-            type Err = Error;
-
-            fn from_str(text: &str) -> Result<Self> {
-                match text {
-                    $($word => Ok(Self::$variant),)+
-                    _ => Err(Error::Invalid(format!(
-                        "unknown {} `{}`; use {}", $option, printable(text), [$($word),+].join(" or ")
-                    ))),
-                }
-            }
-        }
-    };
+/// Where lost weights are read from. A path converts to the first kind, and `true` to the second.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backup {
+    /// The checkpoint that the weights came from: a file, or a model's folder.
+    Checkpoint(PathBuf),
+    /// The guard's own copy, in a file with no name, which follows updates. Its folder is
+    /// `$BITMEND_BACKUP_DIR`, or else `$TMPDIR`, or else `/var/tmp`.
+    Copy,
+    /// There is none.
+    None,
 }
 
-choice! {
-    /// What a scan looks for, and how it repairs.
-    Policy = "policy" {
-        /// Sees any change to any tensor, and repairs it bit for bit from check data.
-        #[default]
-        Exact = "exact",
-        /// Sees outliers, NaN and Inf in float tensors, and repairs their exponents approximately.
-        ZScore = "zscore",
+impl From<bool> for Backup {
+    fn from(copy: bool) -> Self {
+        if copy { Self::Copy } else { Self::None }
     }
 }
 
-choice! {
-    /// When median and MAD are computed.
-    Statistics = "statistics" {
-        /// Once, when sealing. The bounds take in every sealed value.
-        #[default]
-        Sealed = "sealed",
-        /// On every scan, for policy `zscore`. Legitimate outliers are then rewritten too.
-        Live = "live",
-    }
+macro_rules! backup_from_path {
+    ($($path:ty),+) => {$(
+        impl From<$path> for Backup {
+            fn from(path: $path) -> Self {
+                Self::Checkpoint(path.into())
+            }
+        }
+    )+};
 }
 
-choice! {
-    /// What policy `exact` does with damage that it cannot repair.
-    OnFailure = "on_failure" {
-        /// Leave it as found, and fail every forward until the weights are reloaded.
-        #[default]
-        Error = "error",
-        /// Repair the exponents of its outliers and go on, saying so in every report.
-        Approximate = "approximate",
-    }
-}
-
-choice! {
-    /// What an adapter does with an update that the tensor library recorded but nobody declared.
-    OnUpdate = "on_update" {
-        /// Write nothing, and fail with [`WeightsChanged`](crate::WeightsChanged).
-        #[default]
-        Error = "error",
-        /// Accept the new weights.
-        Reseal = "reseal",
-        /// Treat the update as a fault.
-        Repair = "repair",
-    }
-}
+backup_from_path!(PathBuf, &PathBuf, &std::path::Path, String, &str);
 
 type EventHandler = Arc<dyn Fn(&Event) + Send + Sync>;
 type LineHandler = Arc<dyn Fn(&Line) + Send + Sync>;
@@ -123,8 +63,14 @@ pub struct Config {
     pub(crate) recheck: bool,
     pub(crate) scrub_rate: Option<f64>,
     pub(crate) seal: Option<PathBuf>,
+    pub(crate) backup: Backup,
+    pub(crate) retire: bool,
+    pub(crate) min_coverage: f64,
+    pub(crate) runtime: Option<Arc<dyn Runtime>>,
     /// Tensors that the adapter knows to be in no checkpoint, and so in no seal.
     pub(crate) unsaved: Vec<String>,
+    /// Set by the protocol, for which the guard tells unrecorded updates from faults.
+    pub(crate) sees_updates: bool,
     include: Vec<WildMatch>,
     exclude: Vec<WildMatch>,
     /// Tests pin the back end and the keys, to compare back ends bit for bit.
@@ -146,7 +92,12 @@ impl Default for Config {
             recheck: false,
             scrub_rate: None,
             seal: None,
+            backup: Backup::None,
+            retire: false,
+            min_coverage: 0.0,
+            runtime: None,
             unsaved: Vec::new(),
+            sees_updates: false,
             include: Vec::new(),
             exclude: Vec::new(),
             engine: None,
@@ -186,6 +137,12 @@ impl Config {
         Self { on_event: Some(Arc::new(handler)), ..self }
     }
 
+    /// For bindings whose language has its own logging: sends the log to `handler`, not `tracing`.
+    #[doc(hidden)]
+    pub fn on_line(self, handler: impl Fn(&Line) + Send + Sync + 'static) -> Self {
+        Self { on_line: Some(Arc::new(handler)), ..self }
+    }
+
     /// Has each forward scan at most this share of the tiles, in rotation, so that a flip is found
     /// within ⌈1 / share⌉ forwards. The default, 1, scans the whole model on every forward.
     ///
@@ -203,6 +160,10 @@ impl Config {
 
     /// Starts a thread that reads the weights at this many bytes a second and repairs them, so that
     /// an idle model does not collect damage. By default there is none.
+    ///
+    /// torch lets any handle free a tensor's memory with `resize_`, whoever else holds it. On Linux
+    /// the scrubber's reads survive that. Its repairs, and its reads on a GPU or another system, do
+    /// not: resize tensors only inside `updating`.
     pub fn scrub_rate(self, bytes_per_second: f64) -> Self {
         Self { scrub_rate: Some(bytes_per_second), ..self }
     }
@@ -217,6 +178,31 @@ impl Config {
         Self { seal: Some(path.into()), ..self }
     }
 
+    /// Heals damage of any size from disk: `backup("model.safetensors")` or `backup(true)`; see
+    /// [`Backup`]. A tile is written only if its digest confirms it. It needs policy `exact`.
+    pub fn backup(self, backup: impl Into<Backup>) -> Self {
+        Self { backup: backup.into(), ..self }
+    }
+
+    /// Moves the weights out of memory in which a repair does not hold, and keeps that memory from
+    /// being used again: at most 256 pages and 1 GiB of whole tensors in a process. The default is
+    /// `false`, under which a stuck cell fails every forward.
+    pub fn retire(self, retire: bool) -> Self {
+        Self { retire, ..self }
+    }
+
+    /// Refuses a model whose [`Coverage::share`](crate::Coverage::share) is under this, or cannot be
+    /// known. The default is 0.
+    pub fn min_coverage(self, share: f64) -> Self {
+        Self { min_coverage: share, ..self }
+    }
+
+    /// For bindings: the language's threads. The binding then fetches the news and runs the scrubber.
+    #[doc(hidden)]
+    pub fn runtime(self, runtime: Arc<dyn Runtime>) -> Self {
+        Self { runtime: Some(runtime), ..self }
+    }
+
     /// Guards only tensors whose whole name matches this pattern or another included one.
     /// `*` stands for any text and `?` for one character.
     pub fn include(mut self, pattern: &str) -> Self {
@@ -228,6 +214,17 @@ impl Config {
     pub fn exclude(mut self, pattern: &str) -> Self {
         self.exclude.push(WildMatch::new(pattern));
         self
+    }
+
+    /// Passes lines to the log, and events to their handler.
+    pub(crate) fn tell(&self, lines: &[Line], events: &[Event]) {
+        match &self.on_line {
+            Some(handler) => lines.iter().for_each(|line| handler(line)),
+            None => lines.iter().for_each(Line::trace),
+        }
+        if let Some(handler) = &self.on_event {
+            events.iter().for_each(|event| handler(event));
+        }
     }
 
     /// Why the patterns leave this tensor out, if they do.
@@ -251,6 +248,15 @@ impl Config {
                 "statistics `live` needs policy `zscore`: `exact` compares digests, not bounds"
                     .into(),
             ));
+        }
+        if self.backup != Backup::None && self.policy != Policy::Exact {
+            return Err(Error::Invalid(
+                "backup needs policy `exact`, whose digests confirm what is read from it".into(),
+            ));
+        }
+        if !(0.0..=1.0).contains(&self.min_coverage) {
+            let share = self.min_coverage;
+            return Err(Error::Invalid(format!("min_coverage must be from 0 to 1, not {share}")));
         }
         if !(self.scan_fraction > 0.0 && self.scan_fraction <= 1.0) {
             return Err(Error::Invalid(format!(
@@ -288,6 +294,8 @@ impl fmt::Debug for Config {
             .field("recheck", &self.recheck)
             .field("scrub_rate", &self.scrub_rate)
             .field("seal", &self.seal)
+            .field("backup", &self.backup)
+            .field("retire", &self.retire)
             .finish_non_exhaustive()
     }
 }

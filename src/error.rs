@@ -33,6 +33,9 @@ pub enum Error {
         /// What is wrong with it.
         reason: String,
     },
+    /// The call cannot be made now, as when it would have to wait for its own thread.
+    #[error("{0}")]
+    Busy(String),
     /// The model itself failed.
     #[error("{0}")]
     Model(String),
@@ -53,7 +56,9 @@ pub struct IntegrityError {
     /// True if the damage has been dealt with since, so that only this forward's answer must be
     /// thrown away. Run the forward again.
     pub retryable: bool,
-    cause: Cause,
+    pub(crate) cause: Cause,
+    /// Why the backup was of no help, if there is one.
+    pub(crate) backup: Option<String>,
 }
 
 /// Why damage became an error.
@@ -67,11 +72,16 @@ pub(crate) enum Cause {
     Overtaken,
     /// `recheck` found that the weights changed while the forward ran.
     Disturbed,
+    /// Bits that were repaired ahead of a forward were wrong again after it.
+    Relapsed,
+    /// That keeps happening.
+    Stuck,
 }
 
 impl IntegrityError {
     pub(crate) fn new(cause: Cause, damaged: Vec<Damage>) -> Self {
-        Self { damaged, retryable: matches!(cause, Cause::Overtaken | Cause::Disturbed), cause }
+        let retryable = matches!(cause, Cause::Overtaken | Cause::Disturbed | Cause::Relapsed);
+        Self { damaged, retryable, cause, backup: None }
     }
 }
 
@@ -84,8 +94,21 @@ impl fmt::Display for IntegrityError {
             Cause::Overtaken if self.damaged.is_empty() => "this forward may have run on damage",
             Cause::Overtaken => "this forward ran on damage in ",
             Cause::Disturbed => "recheck found that the weights changed during this forward",
+            Cause::Relapsed if self.damaged.is_empty() => "a repair did not hold",
+            Cause::Relapsed => "a repair did not hold in ",
+            Cause::Stuck => "memory is stuck, so that no repair holds, in ",
         })?;
         f.write_str(&list_damage(&self.damaged))?;
+        if let Some(why) = &self.backup {
+            write!(f, ", and the backup cannot supply it ({why})")?;
+        }
+        match self.cause {
+            Cause::Relapsed => return f.write_str("; run the forward again"),
+            Cause::Stuck => {
+                return f.write_str("; set retire=True, or load the model into other memory");
+            }
+            _ => {}
+        }
         f.write_str(if self.retryable {
             "; the guard has since dealt with it, so run the forward again"
         } else {
@@ -95,7 +118,7 @@ impl fmt::Display for IntegrityError {
     }
 }
 
-/// An update that the tensor library recorded, but that nobody declared to the guard.
+/// An update that nobody declared to the guard.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error(
     "{} {change} since it was sealed; keep the change with reseal(), or make it inside \

@@ -1,4 +1,4 @@
-//! Handles for this project's tests, benchmarks and bindings. Nothing here is stable.
+//! Handles for this project's tests and benchmarks. Nothing here is stable.
 
 use std::ops::Range;
 
@@ -6,10 +6,11 @@ pub use crate::backend::Engine;
 pub use crate::backend::cpu::Isa;
 use crate::backend::memory;
 pub use crate::checkpoint::fuzz;
-pub use crate::guard::{GRACE, Line, Step};
+use crate::guard::Seal;
+pub use crate::guard::Step;
+pub use crate::log::Line;
 pub use crate::machine::{CpuSummary, CudaDevice, CudaSummary, cpu_summary, cuda_summary};
-use crate::seal::Seal;
-use crate::{Config, Damage, Device, Guard, Policy, Region, Report, Result, Update};
+use crate::{Config, Device, Guard, Policy, Region, Result};
 
 /// Makes `engine` scan host memory.
 pub fn with_engine(mut config: Config, engine: Engine) -> Config {
@@ -23,16 +24,9 @@ pub fn with_seed(mut config: Config, seed: u64) -> Config {
     config
 }
 
-/// Names the tensors that no checkpoint holds, so that [`Config::seal`] does not look for them.
-pub fn with_unsaved(mut config: Config, tensors: Vec<String>) -> Config {
-    config.unsaved = tensors;
-    config
-}
-
 /// Sends the guard's log to `handler` instead of `tracing`.
-pub fn with_log(mut config: Config, handler: impl Fn(&Line) + Send + Sync + 'static) -> Config {
-    config.on_line = Some(std::sync::Arc::new(handler));
-    config
+pub fn with_log(config: Config, handler: impl Fn(&Line) + Send + Sync + 'static) -> Config {
+    config.on_line(handler)
 }
 
 /// A guard that leaves scrubbing to the caller's [`scrub_step`] and [`scrub_repair`].
@@ -52,17 +46,7 @@ pub fn scrub_step(guard: &Guard) -> Step {
 
 /// Repairs after a step that saw damage, and logs what it cannot repair.
 pub fn scrub_repair(guard: &Guard) {
-    guard.scrub_repair()();
-}
-
-/// Scans and repairs every tile, whatever `scan_fraction` is.
-pub fn repair_all(guard: &Guard) -> Result<Report> {
-    guard.repair_all()
-}
-
-/// The damage that could not be repaired before an update.
-pub fn damage_before(update: &Update) -> &[Damage] {
-    &update.damage
+    guard.scrub_repair();
 }
 
 /// The guard's check data and descriptors on each device, to inject faults into. The regions are
@@ -88,13 +72,13 @@ pub fn check_libtorch(version: Option<[u8; 3]>) -> Option<Result<()>> {
 
 /// The guard inside a guarded tch module.
 #[cfg(feature = "torch")]
-pub fn guard(model: &crate::Guarded) -> &Guard {
+pub fn guard(model: &crate::Guarded) -> Guard {
     model.core()
 }
 
-/// Notes which process this is, so that a child forked from now on keeps off its thread pools.
-pub fn remember_process() {
-    crate::parallel::forked();
+/// The guard inside a protected engine.
+pub fn guard_of(protected: &crate::adapter::Protected) -> Guard {
+    protected.guard()
 }
 
 /// The addresses from a region's first byte to its last.

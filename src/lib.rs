@@ -2,7 +2,7 @@
 //! repairs what flipped, and reports it.
 //!
 //! - `Guarded` (feature `torch`) wraps a tch module.
-//! - [`Guard`] guards [`Region`]s of raw memory, for any other engine.
+//! - [`Guard`] guards [`Region`]s of raw memory, and [`adapter`] a whole engine of another kind.
 //! - [`Config`] holds the options; the first to choose is the [`Policy`].
 //! - [`inject`] applies a [`Fault`], to test a guard or a model, and [`campaign()`] does so
 //!   many times over and gives the statistics.
@@ -15,6 +15,7 @@ mod checkpoint;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+mod choices;
 mod code;
 mod config;
 #[cfg(all(feature = "cli", feature = "torch"))]
@@ -23,17 +24,20 @@ mod device;
 mod dtype;
 mod error;
 mod fault;
+mod forks;
 mod guard;
 #[doc(hidden)]
 pub mod internals;
 mod interval;
+mod log;
 mod machine;
 mod parallel;
+mod protocol;
 mod region;
 #[cfg(feature = "cli")]
 mod render;
 mod report;
-mod seal;
+mod runtime;
 mod stats;
 #[cfg(feature = "cli")]
 #[cfg_attr(not(feature = "torch"), allow(dead_code, reason = "some of it serves only models"))]
@@ -45,14 +49,20 @@ mod torch;
 #[doc(hidden)]
 pub mod zoo;
 
+/// For putting a new engine under the guard: implement [`Adapter`](adapter::Adapter), and run each
+/// forward through [`Protected`](adapter::Protected).
+pub mod adapter {
+    pub use crate::protocol::{Adapter, Hold, OwnWrites, Protected, Weight, Weights};
+}
+
 pub use campaign::campaign;
-pub use config::{Config, OnFailure, OnUpdate, Policy, Statistics};
+pub use config::{Backup, Config, OnFailure, OnUpdate, Policy, Statistics};
 pub use device::{Device, Stream};
 pub use dtype::DType;
 pub use error::{Error, IntegrityError, Result, WeightsChanged};
 pub use fault::{Change, Fault, Injection, inject};
 pub use guard::{Guard, Pending, Update};
 pub use region::Region;
-pub use report::{Coverage, Damage, Event, Report, Stats, TensorCoverage, Tier};
+pub use report::{Condition, Coverage, Damage, Event, Health, Report, Stats, TensorCoverage, Tier};
 #[cfg(feature = "torch")]
 pub use torch::Guarded;

@@ -92,6 +92,16 @@ impl Region {
         (self.dtype, &self.axes) == (other.dtype, &other.axes)
     }
 
+    /// True if the elements lie in the same order as those of `other`, whatever their size.
+    pub(crate) fn has_order_of(&self, other: &Self) -> bool {
+        self.axes == other.axes
+    }
+
+    /// True if this is the same memory as `other`, seen the same way.
+    pub(crate) fn is_at(&self, other: &Self) -> bool {
+        (self.device, self.address) == (other.device, other.address) && self.has_layout_of(other)
+    }
+
     /// The addresses from the first element to the end of the last, gaps included.
     pub(crate) fn extent(&self) -> Range<usize> {
         let last = self.axes.iter().fold(0usize, |last, axis| {

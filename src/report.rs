@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 
@@ -91,6 +91,8 @@ pub enum Tier {
     Parity,
     /// A flip of one exponent bit, or else the median. Approximate.
     Exponent,
+    /// The [backup](crate::Config::backup) on disk. Bit-exact.
+    Backup,
 }
 
 impl fmt::Display for Tier {
@@ -99,6 +101,7 @@ impl fmt::Display for Tier {
             Self::Code => "code",
             Self::Parity => "parity",
             Self::Exponent => "exponent",
+            Self::Backup => "backup",
         })
     }
 }
@@ -155,6 +158,8 @@ pub struct Stats {
     pub unrecoverable: u64,
     /// Repairs of an element that had been repaired before; see [`Event::recurring`].
     pub recurring: u64,
+    /// Moves out of stuck memory; see [`Config::retire`](crate::Config::retire).
+    pub retired: u64,
     /// The time spent in all scans, repairs included. On a GPU it is the host's time: queueing the
     /// scan, and whatever was left of the wait for it after the forward was queued.
     pub scan_time: Duration,
@@ -177,6 +182,43 @@ impl Stats {
     }
 }
 
+/// How the weights were when the guard last looked.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Health {
+    /// Whether forwards can be served.
+    pub state: Condition,
+    /// Why the state is not `ok`.
+    pub reason: Option<String>,
+    /// When the last scan ended; `None` before the first.
+    pub last_scan: Option<SystemTime>,
+}
+
+/// The state in a [`Health`], from best to worst.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Condition {
+    /// Answers come from the sealed weights.
+    #[default]
+    Ok,
+    /// Forwards go on, but on approximate weights, on memory that is failing, or with a backup that
+    /// cannot be used.
+    Degraded,
+    /// Forwards fail, or are no longer guarded.
+    Failed,
+}
+
+impl fmt::Display for Condition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Ok => "ok",
+            Self::Degraded => "degraded",
+            Self::Failed => "failed",
+        })
+    }
+}
+
 /// What the guard covers, and at what cost in memory.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 #[non_exhaustive]
@@ -191,6 +233,20 @@ pub struct Coverage {
     pub skipped: BTreeMap<String, String>,
     /// The tensors that already looked flipped when they were sealed, each with the reason.
     pub suspects: BTreeMap<String, String>,
+    /// The guarded bytes over all the weights' bytes, less those that are excluded on purpose. What
+    /// is skipped and has no known size is not in it.
+    pub share: f64,
+    #[serde(skip)]
+    missed_bytes: usize,
+}
+
+impl Coverage {
+    /// Counts weights that should be guarded, and are not.
+    pub(crate) fn miss(&mut self, bytes: usize) {
+        self.missed_bytes += bytes;
+        let all = self.protected_bytes + self.missed_bytes;
+        self.share = self.protected_bytes as f64 / all.max(1) as f64;
+    }
 }
 
 /// One guarded tensor.

@@ -35,7 +35,7 @@ pub(crate) struct Findings {
 impl Findings {
     pub fn record(&mut self, change: Change) {
         match change.tier {
-            Some(Tier::Code | Tier::Parity) => self.repaired += 1,
+            Some(Tier::Code | Tier::Parity | Tier::Backup) => self.repaired += 1,
             Some(Tier::Exponent) => self.approximate += 1,
             None => {}
         }

@@ -107,6 +107,48 @@ impl Layout {
         (span, start..span.addresses.end.min(start + TILE_BYTES))
     }
 
+    /// The tile that holds a byte of a span.
+    pub fn tile_at(&self, span: usize, offset: usize) -> usize {
+        self.spans[span].first_tile + offset / TILE_BYTES
+    }
+
+    /// The tile that holds the byte at an address, if any does.
+    pub fn tile_holding(&self, address: usize) -> Option<usize> {
+        let span = self.spans.partition_point(|span| span.addresses.end <= address);
+        let offset = address.checked_sub(self.spans.get(span)?.addresses.start)?;
+        Some(self.tile_at(span, offset))
+    }
+
+    /// The groups that hold any of these tensors.
+    pub fn groups_of(&self, is_named: impl Fn(&str) -> bool) -> Vec<usize> {
+        let holds_one = |&group: &usize| self.regions_of(group).any(|r| is_named(r.name()));
+        (0..self.groups.len()).filter(holds_one).collect()
+    }
+
+    /// The names of the tensors in these groups.
+    pub fn names(&self, groups: impl IntoIterator<Item = usize>) -> Vec<String> {
+        let regions = groups.into_iter().flat_map(|group| self.regions_of(group));
+        regions.map(|region| region.name.clone()).collect()
+    }
+
+    /// The tiles of a group, in rising order.
+    pub fn tiles_of(&self, group: usize) -> impl Iterator<Item = usize> {
+        self.groups[group].spans.iter().flat_map(|&span| {
+            let Span { first_tile, addresses, .. } = &self.spans[span];
+            *first_tile..first_tile + addresses.len().div_ceil(TILE_BYTES)
+        })
+    }
+
+    /// The bytes of a group.
+    pub fn bytes_of(&self, group: usize) -> usize {
+        self.groups[group].spans.iter().map(|&span| self.spans[span].addresses.len()).sum()
+    }
+
+    /// The regions of a group.
+    pub fn regions_of(&self, group: usize) -> impl Iterator<Item = &Region> + Clone {
+        self.groups[group].regions.iter().map(|&region| &self.regions[region])
+    }
+
     /// The first region that holds a byte of a span, and the index of the element there.
     pub fn element(&self, span: usize, offset: usize) -> (&Region, usize) {
         let span = &self.spans[span];
@@ -155,6 +197,13 @@ impl Layout {
         IntegrityError::new(Cause::TablesLost, self.regions.iter().map(Damage::whole).collect())
             .into()
     }
+}
+
+/// These tiles as the fewest ranges, in rising order.
+pub(crate) fn ranges(tiles: impl IntoIterator<Item = usize>) -> Vec<Range<usize>> {
+    let mut tiles: Vec<usize> = tiles.into_iter().collect();
+    tiles.sort_unstable();
+    tiles.chunk_by(|a, b| b - a <= 1).map(|run| run[0]..run[run.len() - 1] + 1).collect()
 }
 
 fn common_dtype<'a>(regions: impl Iterator<Item = &'a Region>) -> DType {

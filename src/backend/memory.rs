@@ -1,5 +1,6 @@
 //! Plain access to the memory of any device, for work off the hot path. On a GPU each read or write
 //! comes after all work that is queued there, on any stream, and so ruins a capture on that device.
+//! Those whose names end in `_now` wait for nothing.
 
 use std::ops::Range;
 use std::ptr::with_exposed_provenance_mut;
@@ -11,7 +12,7 @@ use crate::error::Result;
 use crate::region::Region;
 
 /// Where one element lies. It is at most 8 bytes wide.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Place {
     pub device: Device,
     pub address: usize,
@@ -33,6 +34,15 @@ pub(crate) fn wait(device: Device, streams: &[Stream]) -> Result<()> {
 ///
 /// That many bytes at `address` are valid for reads on `device`.
 pub(crate) unsafe fn read(device: Device, address: usize, bytes: &mut [u8]) -> Result<()> {
+    wait(device, &[])?;
+    // SAFETY: passed on from the caller.
+    unsafe { read_now(device, address, bytes) }
+}
+
+/// # Safety
+///
+/// As for [`read`].
+pub(crate) unsafe fn read_now(device: Device, address: usize, bytes: &mut [u8]) -> Result<()> {
     if let Device::Cuda(ordinal) = device {
         // SAFETY: passed on from the caller.
         return unsafe { cuda::read(ordinal, address, bytes) };
@@ -48,6 +58,15 @@ pub(crate) unsafe fn read(device: Device, address: usize, bytes: &mut [u8]) -> R
 ///
 /// That many bytes at `address` are valid for writes on `device`.
 pub(crate) unsafe fn write(device: Device, address: usize, bytes: &[u8]) -> Result<()> {
+    wait(device, &[])?;
+    // SAFETY: passed on from the caller.
+    unsafe { write_now(device, address, bytes) }
+}
+
+/// # Safety
+///
+/// As for [`write`].
+pub(crate) unsafe fn write_now(device: Device, address: usize, bytes: &[u8]) -> Result<()> {
     if let Device::Cuda(ordinal) = device {
         // SAFETY: passed on from the caller.
         return unsafe { cuda::write(ordinal, address, bytes) };
@@ -63,6 +82,16 @@ pub(crate) unsafe fn write(device: Device, address: usize, bytes: &[u8]) -> Resu
 ///
 /// Each place is valid for reads.
 pub(crate) unsafe fn gather(places: impl IntoIterator<Item = Place>) -> Result<Vec<u64>> {
+    let places: Vec<_> = places.into_iter().collect();
+    places.chunk_by(|a, b| a.device == b.device).try_for_each(|run| wait(run[0].device, &[]))?;
+    // SAFETY: passed on from the caller.
+    unsafe { gather_now(places) }
+}
+
+/// # Safety
+///
+/// As for [`gather`].
+pub(crate) unsafe fn gather_now(places: impl IntoIterator<Item = Place>) -> Result<Vec<u64>> {
     let mut elements: Vec<_> = places.into_iter().map(|place| (place, 0)).collect();
     for run in elements.chunk_by_mut(|a, b| a.0.device == b.0.device) {
         if let Device::Cuda(ordinal) = run[0].0.device {
@@ -86,6 +115,17 @@ pub(crate) unsafe fn gather(places: impl IntoIterator<Item = Place>) -> Result<V
 ///
 /// Each place is valid for writes, and no two overlap.
 pub(crate) unsafe fn scatter(elements: impl IntoIterator<Item = (Place, u64)>) -> Result<()> {
+    let elements: Vec<_> = elements.into_iter().collect();
+    let mut runs = elements.chunk_by(|a, b| a.0.device == b.0.device);
+    runs.try_for_each(|run| wait(run[0].0.device, &[]))?;
+    // SAFETY: passed on from the caller.
+    unsafe { scatter_now(elements) }
+}
+
+/// # Safety
+///
+/// As for [`scatter`].
+pub(crate) unsafe fn scatter_now(elements: impl IntoIterator<Item = (Place, u64)>) -> Result<()> {
     let mut elements: Vec<_> = elements.into_iter().collect();
     for run in elements.chunk_by_mut(|a, b| a.0.device == b.0.device) {
         if let Device::Cuda(ordinal) = run[0].0.device {

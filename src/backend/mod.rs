@@ -4,6 +4,7 @@
 //! memory. Each operation covers all tensors at once, so that a device can make it one launch.
 //! What the findings mean (when to give up, what is an error) is the guard's business.
 
+mod check_data;
 pub(crate) mod cpu;
 pub(crate) mod cuda;
 mod findings;
@@ -17,11 +18,12 @@ use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
+pub(crate) use check_data::CheckData;
 pub(crate) use cuda::{Receipt, Ticket};
-pub(crate) use findings::{Findings, Lost};
-pub(crate) use layout::Layout;
+pub(crate) use findings::{Change, Findings, Lost};
+pub(crate) use layout::{Layout, ranges};
 
-use crate::config::Policy;
+use crate::choices::Policy;
 use crate::device::Device;
 use crate::error::Result;
 use crate::stats::{Bounds, Summary};
@@ -35,22 +37,23 @@ pub enum Engine {
     Cpu(cpu::Isa),
 }
 
-/// One device's side of the guard. Slices of statistics have one entry for each group of the
-/// [`Layout`], which is `None` unless the group holds floats.
+/// One device's side of the guard. Statistics and bounds are `None` for a group of the [`Layout`]
+/// that does not hold floats.
 ///
 /// No call waits for the user's work on the device; [`memory::wait`] does that.
 pub(crate) trait Backend: Send {
-    /// Median, MAD and the rest, of the weights as they are now.
-    fn summarise(&mut self) -> Result<Vec<Option<Summary>>>;
+    /// Median, MAD and the rest, of each of these groups as it is now.
+    fn summarise(&mut self, groups: &[usize]) -> Result<Vec<Option<Summary>>>;
 
     /// The largest magnitude in `group` that lies inside `bounds`.
     fn largest_inside(&mut self, group: usize, bounds: &Bounds) -> Result<u64>;
 
-    /// Policy `zscore`: stores the bounds that scans test.
+    /// Policy `zscore`: stores the bounds that scans test, one for each group.
     fn set_bounds(&mut self, bounds: &[Option<Bounds>]) -> Result<()>;
 
-    /// Policy `exact`: computes the check data of the weights as they are now.
-    fn seal(&mut self) -> Result<()>;
+    /// Policy `exact`: computes the parity, and the check data of these tiles, from the weights as
+    /// they are now.
+    fn seal(&mut self, tiles: &[Range<usize>]) -> Result<()>;
 
     /// The number of tiles, those of the parity included.
     fn tiles(&self) -> usize;
@@ -65,6 +68,28 @@ pub(crate) trait Backend: Send {
         given_up: &Lost,
         findings: &mut Findings,
     ) -> Result<()>;
+
+    /// The first half of [`Self::scan`]: the tiles that are not as sealed, each with a number that
+    /// changes when it does. No weight is written, and descriptors only if `repair` is set.
+    fn find(&mut self, tiles: Range<usize>, repair: bool, findings: &mut Findings) -> Result<Lost>;
+
+    /// [`Self::find`] without repair, for memory that may be freed meanwhile. It is as safe against
+    /// that as the device allows.
+    fn peek(&mut self, tiles: Range<usize>, findings: &mut Findings) -> Result<Lost> {
+        self.find(tiles, false, findings)
+    }
+
+    /// The second half of [`Self::scan`], on these tiles and no others.
+    fn mend(
+        &mut self,
+        dirty: &Lost,
+        repair: bool,
+        given_up: &Lost,
+        findings: &mut Findings,
+    ) -> Result<()> {
+        let mut ranges = ranges(dirty.keys().copied()).into_iter();
+        ranges.try_for_each(|tiles| self.scan(tiles, repair, given_up, findings))
+    }
 
     /// Policy `exact`: rebuilds tiles of `findings.lost` from the parity, and takes them out of it.
     fn rebuild(&mut self, findings: &mut Findings) -> Result<()>;
@@ -114,8 +139,9 @@ pub(crate) trait Queue: Any {
     /// Waits for all scans and hands over what they found, and disables those in graphs.
     fn suspend(&mut self, findings: &mut Findings) -> Result<()>;
 
-    /// Takes over the graphs of a suspended back end, if it guarded the very same memory.
-    fn succeed(&mut self, old: &mut dyn Queue) -> Result<()>;
+    /// Takes over the graphs of a suspended back end, if it guarded the very same memory. Returns
+    /// false if it has graphs that cannot be taken over.
+    fn succeed(&mut self, old: &mut dyn Queue) -> Result<bool>;
 
     /// The addresses through which graphs find the check data.
     fn control_block(&self) -> Range<usize>;

@@ -11,7 +11,7 @@ use std::ops::Range;
 
 use super::Layout;
 use crate::code::{CHECK_WORDS, TILE_BYTES, mix};
-use crate::config::Policy;
+use crate::choices::Policy;
 use crate::dtype::DType;
 use crate::stats::{Bounds, Float};
 

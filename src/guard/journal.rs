@@ -1,12 +1,13 @@
 //! What the guard remembers of its repairs, and what it logs about them. All of it is bounded, so
 //! that failing memory can fill neither the heap nor the disk.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::{Duration, Instant, SystemTime};
 
 use crate::error::Error;
-use crate::report::{Damage, Event, Report, list_damage};
+use crate::log::Line;
+use crate::report::{Damage, Event, Report, Tier, list_damage};
 use crate::text::{counted, printable};
 
 /// The events in the history.
@@ -17,26 +18,6 @@ const REMEMBERED: usize = 448;
 /// Each kind of line may come this many times in a row, and then once in each `LINE_PERIOD`.
 const BURST: u32 = 10;
 const LINE_PERIOD: Duration = Duration::from_secs(10);
-
-/// One line for the operator's log.
-#[derive(Debug, Clone)]
-pub struct Line {
-    /// `repair`, `recurring` or `unrecoverable`.
-    pub kind: &'static str,
-    /// The whole message.
-    pub text: String,
-}
-
-impl Line {
-    pub(super) fn trace(&self) {
-        let Self { kind, text } = self;
-        if *kind == "repair" {
-            tracing::warn!(target: "bitmend", kind, "{text}");
-        } else {
-            tracing::error!(target: "bitmend", kind, "{text}");
-        }
-    }
-}
 
 #[derive(Default)]
 pub(super) struct Journal {
@@ -49,6 +30,7 @@ pub(super) struct Journal {
     repairs: Limit,
     recurrences: Limit,
     failures: Limit,
+    others: BTreeMap<&'static str, Limit>,
 }
 
 impl Journal {
@@ -97,6 +79,11 @@ impl Journal {
         self.failures.pass(Instant::now(), "unrecoverable", || format!("cannot scan: {error}"))
     }
 
+    /// Any other line, unless its kind has come too often.
+    pub fn admit(&mut self, Line { kind, text }: Line) -> Option<Line> {
+        self.others.entry(kind).or_default().pass(Instant::now(), kind, || text)
+    }
+
     /// The weights are new, so any damage is news.
     pub fn resealed(&mut self) {
         self.standing.clear();
@@ -122,12 +109,16 @@ fn repairs(report: &Report) -> String {
     };
     let how = tier.map_or(String::new(), |tier| format!(" by the {tier} tier"));
     let text = format!("repaired {}{how}, from {old_bits:#x} to {new_bits:#x}", element(first));
-    match report.repaired + report.approximate {
+    // Under `exact` the report counts every element of a lost tile as approximate.
+    let approximate = match report.damaged.is_empty() {
+        true => report.approximate,
+        false => report.events.iter().filter(|e| e.tier == Some(Tier::Exponent)).count() as u64,
+    };
+    match report.repaired + approximate {
         ..=1 => text,
         _ => format!(
-            "{text}; in all, {} exactly and {} approximately",
-            counted(report.repaired, "element"),
-            report.approximate
+            "{text}; in all, {} exactly and {approximate} approximately",
+            counted(report.repaired, "element")
         ),
     }
 }
@@ -159,7 +150,7 @@ impl Limit {
                 format!("{} ({} of this kind not logged)", text(), counted(count, "earlier line"))
             }
         };
-        Some(Line { kind, text })
+        Some(Line::new(kind, text))
     }
 }
 

@@ -15,28 +15,26 @@ const BATCH: usize = 1 << 16;
 /// The driver maps device memory in pieces of this size, so one address speaks for all in its piece.
 const MAPPING_BYTES: usize = 2 << 20;
 
-/// The device, with all work on it done.
-fn idle(ordinal: usize) -> Result<Gpu> {
-    let gpu = Context::of(ordinal)?.enter()?;
-    gpu.wait_for_all().map(|()| gpu)
+fn enter(ordinal: usize) -> Result<Gpu> {
+    Context::of(ordinal)?.enter()
 }
 
 pub(crate) unsafe fn wait(ordinal: usize, stream: Option<usize>) -> Result<()> {
     match stream {
         // SAFETY: passed on from the caller.
-        Some(stream) => unsafe { Context::of(ordinal)?.enter()?.wait_for_stream(stream) },
-        None => idle(ordinal).map(drop),
+        Some(stream) => unsafe { enter(ordinal)?.wait_for_stream(stream) },
+        None => enter(ordinal)?.wait_for_all(),
     }
 }
 
 pub(crate) unsafe fn read(ordinal: usize, address: usize, bytes: &mut [u8]) -> Result<()> {
     // SAFETY: passed on from the caller.
-    unsafe { idle(ordinal)?.read(address as u64, bytes) }
+    unsafe { enter(ordinal)?.read(address as u64, bytes) }
 }
 
 pub(crate) unsafe fn write(ordinal: usize, address: usize, bytes: &[u8]) -> Result<()> {
     // SAFETY: passed on from the caller.
-    unsafe { idle(ordinal)?.write(address as u64, bytes) }
+    unsafe { enter(ordinal)?.write(address as u64, bytes) }
 }
 
 pub(crate) unsafe fn gather(ordinal: usize, elements: &mut [(Place, u64)]) -> Result<()> {
@@ -51,7 +49,7 @@ pub(crate) unsafe fn scatter(ordinal: usize, elements: &mut [(Place, u64)]) -> R
 
 /// Lists the elements in pinned memory, so that even a full device can take them.
 unsafe fn run_on(ordinal: usize, kernel: Kernel, elements: &mut [(Place, u64)]) -> Result<()> {
-    let gpu = idle(ordinal)?;
+    let gpu = enter(ordinal)?;
     for near in elements.chunk_by(|a, b| a.0.address / MAPPING_BYTES == b.0.address / MAPPING_BYTES)
     {
         let address = near[0].0.address;

@@ -31,7 +31,7 @@ pub(crate) use self::slots::{Receipt, Ticket};
 pub use self::survey::{CudaDevice, CudaSummary, cuda_summary};
 use super::tables::{Descriptor, Format, Record, vote};
 use super::{Backend, Exposure, Findings, Layout, Lost, Queue};
-use crate::config::Policy;
+use crate::choices::Policy;
 use crate::error::Result;
 use crate::stats::{Bounds, Summary};
 use crate::text::printable;
@@ -188,8 +188,11 @@ impl Cuda {
 }
 
 impl Backend for Cuda {
-    fn summarise(&mut self) -> Result<Vec<Option<Summary>>> {
-        self.select()
+    fn summarise(&mut self, groups: &[usize]) -> Result<Vec<Option<Summary>>> {
+        let tiles = || groups.iter().flat_map(|&group| self.layout.tiles_of(group));
+        let Some((first, last)) = tiles().min().zip(tiles().max()) else { return Ok(Vec::new()) };
+        let all = self.select(first..last + 1)?;
+        Ok(groups.iter().map(|&group| all[group]).collect())
     }
 
     fn largest_inside(&mut self, group: usize, bounds: &Bounds) -> Result<u64> {
@@ -221,12 +224,15 @@ impl Backend for Cuda {
         self.store(&gpu, 0, &words)
     }
 
-    fn seal(&mut self) -> Result<()> {
+    fn seal(&mut self, tiles: &[Range<usize>]) -> Result<()> {
         let (gpu, parity) = (self.settled()?, self.format.parity as u64);
         self.clear(&gpu, parity, self.format.parity_bytes)?;
         let weights = Job { scratch: self.job.address(parity), ..self.job };
         self.run(&gpu, Kernel::Stripes, weights.on_tiles(0..self.layout.tiles))?;
-        self.run(&gpu, Kernel::Seal, self.job)?;
+        let parity = self.layout.tiles..self.format.tiles;
+        for tiles in super::ranges(tiles.iter().cloned().chain([parity]).flatten()) {
+            self.run(&gpu, Kernel::Seal, self.job.on_tiles(tiles))?;
+        }
         self.verify_tables(&gpu)
     }
 
@@ -251,6 +257,28 @@ impl Backend for Cuda {
         unsafe { self.launch_scan(&gpu, self.job.on_tiles(tiles), self.context.stream)? };
         self.fetch(&gpu)?;
         self.hand_over(findings)
+    }
+
+    /// The kernels tell what they would repair, from which the tiles follow.
+    fn find(&mut self, tiles: Range<usize>, _: bool, findings: &mut Findings) -> Result<Lost> {
+        let mut seen = Findings::default();
+        self.scan(tiles.clone(), false, &Lost::new(), &mut seen)?;
+        if seen.changes.len() as u64 >= self.job.log_capacity && tiles.len() > 1 {
+            let middle = tiles.start.midpoint(tiles.end);
+            let mut dirty = self.find(tiles.start..middle, false, findings)?;
+            dirty.append(&mut self.find(middle..tiles.end, false, findings)?);
+            return Ok(dirty);
+        }
+        findings.check_data += seen.check_data;
+        let mut dirty: Lost = seen.lost.range(tiles).map(|(&tile, &mark)| (tile, mark)).collect();
+        for change in &seen.changes {
+            let mark = dirty.entry(self.layout.tile_at(change.span, change.offset)).or_default();
+            // Under `zscore` a tile that is given up has the mark 0, or 1 on a GPU, whatever it holds.
+            if self.policy == Policy::Exact {
+                *mark = crate::code::mix(*mark ^ change.old);
+            }
+        }
+        Ok(dirty)
     }
 
     fn rebuild(&mut self, findings: &mut Findings) -> Result<()> {

@@ -12,7 +12,7 @@ use super::job::{Job, Kernel};
 use super::slots::Slot;
 use super::{Cuda, Receipt, Ticket};
 use crate::backend::{Exposure, Findings, Lost, Queue};
-use crate::config::Policy;
+use crate::choices::Policy;
 use crate::error::Result;
 
 impl Cuda {
@@ -174,28 +174,26 @@ impl Queue for Cuda {
         self.hand_over(findings)
     }
 
-    fn succeed(&mut self, old: &mut dyn Queue) -> Result<()> {
+    fn succeed(&mut self, old: &mut dyn Queue) -> Result<bool> {
         let Some(old) = (old as &mut dyn std::any::Any).downcast_mut::<Self>() else {
-            return Ok(());
+            return Ok(true);
         };
         // An update does not make good the answers of replays that nobody has polled for.
         self.replayed_on = old.replayed_on.min(Exposure::Unscanned);
         if !old.captured {
-            return Ok(());
+            return Ok(true);
         }
         let (spans, old_spans) = (self.layout.spans.iter(), old.layout.spans.iter());
         let in_place = Job { base: old.job.base, ..self.job } == old.job
             && spans.map(|span| &span.addresses).eq(old_spans.map(|span| &span.addresses));
         if !in_place {
-            let device = self.layout.device;
-            tracing::warn!("weights on {device} have moved: capture your CUDA graphs again");
-            return Ok(());
+            return Ok(false);
         }
         old.control.point(&self.context.enter()?, self.job.base)?;
         swap(&mut self.control, &mut old.control);
         swap(&mut self.graphs, &mut old.graphs);
         (self.captured, self.untracked, old.captured) = (true, old.untracked, false);
-        Ok(())
+        Ok(true)
     }
 
     fn control_block(&self) -> Range<usize> {

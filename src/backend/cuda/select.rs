@@ -19,7 +19,8 @@ pub(super) fn scratch_bytes(layout: &Layout) -> usize {
 }
 
 impl Cuda {
-    pub(super) fn select(&mut self) -> Result<Vec<Option<Summary>>> {
+    /// The statistics of every group. Only those that lie wholly in `tiles` mean anything.
+    pub(super) fn select(&mut self, tiles: std::ops::Range<usize>) -> Result<Vec<Option<Summary>>> {
         let gpu = self.context.enter()?;
         let layout = self.layout.clone();
         let floats = || layout.groups.iter().map(|group| Float::of(group.dtype));
@@ -36,7 +37,7 @@ impl Cuda {
             groups: layout.groups.len() as u64,
             ..self.job
         };
-        let job = job.on_tiles(0..layout.tiles);
+        let job = job.on_tiles(tiles);
         self.run(&gpu, Kernel::Tally, job)?;
         for step in (0..digits).chain(8..8 + digits) {
             self.run(&gpu, Kernel::CountDigits, Job { step, ..job })?;

@@ -4,6 +4,7 @@
 //! dirty, and each decision to write is taken on a private copy of one tile.
 
 mod parity;
+mod peek;
 mod repair;
 mod store;
 
@@ -18,7 +19,7 @@ use smallvec::SmallVec;
 use self::store::{Store, Tile};
 use super::{Backend, Findings, Layout, Lost};
 use crate::code::{Check, Keys, TILE_BYTES};
-use crate::config::Policy;
+use crate::choices::Policy;
 use crate::error::Result;
 use crate::stats::{self, Bounds, Float, Summary};
 
@@ -144,6 +145,34 @@ impl<K: Kernels> Host<K> {
         self.share(tiles, |tiles| self.store.walk(tiles, &visit))
     }
 
+    /// The pass over the weights. It marks the tiles that are not as sealed.
+    fn mark(&mut self, tiles: Range<usize>, repair: bool, findings: &mut Findings) -> Result<()> {
+        findings.check_data += self.vouch(self.store.vet(&tiles, repair))?;
+        self.dirty.fill(false);
+        if self.policy == Policy::Exact {
+            let keys = self.keys()?;
+            return self.share(tiles, |tiles| self.compare(&keys, tiles));
+        }
+        self.visit(tiles, |tile| {
+            if tile.descriptor.bounds().is_some_and(|b| !self.kernels.admits(&b, tile.bytes())) {
+                self.dirty.set_aliased(tile.number, true);
+            }
+        })
+    }
+
+    fn mend_marked(&self, repair: bool, given_up: &Lost, findings: &mut Findings) -> Result<()> {
+        if self.policy == Policy::Exact && self.dirty.any() {
+            return self.mend_dirty(repair, given_up, findings);
+        }
+        for tile in self.dirty.iter_ones() {
+            let tile = self.vouch(self.store.tile(tile))?;
+            if let Some(bounds) = tile.descriptor.bounds() {
+                repair::exponents(&tile, &bounds, repair, findings);
+            }
+        }
+        Ok(())
+    }
+
     fn runs(&self, group: usize) -> Result<Vec<&[u8]>> {
         let spans = self.layout.groups[group].spans.iter();
         self.vouch(spans.map(|&span| self.store.span_bytes(span)).collect())
@@ -151,12 +180,12 @@ impl<K: Kernels> Host<K> {
 }
 
 impl<K: Kernels> Backend for Host<K> {
-    fn summarise(&mut self) -> Result<Vec<Option<Summary>>> {
+    fn summarise(&mut self, groups: &[usize]) -> Result<Vec<Option<Summary>>> {
         let summarise = |group: usize| match Float::of(self.layout.groups[group].dtype) {
             Some(float) => Ok(Some(self.kernels.summarise(float, &self.runs(group)?))),
             None => Ok(None),
         };
-        self.kernels.map(self.layout.groups.len(), summarise).into_iter().collect()
+        self.kernels.map(groups.len(), |i| summarise(groups[i])).into_iter().collect()
     }
 
     fn largest_inside(&mut self, group: usize, bounds: &Bounds) -> Result<u64> {
@@ -172,18 +201,22 @@ impl<K: Kernels> Backend for Host<K> {
         Ok(())
     }
 
-    fn seal(&mut self) -> Result<()> {
+    fn seal(&mut self, tiles: &[Range<usize>]) -> Result<()> {
         self.store.set_parity(&self.stripes()?);
         let keys = self.keys()?;
-        let tiles = self.store.format.tiles;
-        let jobs = self.kernels.map(tiles.div_ceil(TILES_PER_JOB), |job| {
-            let first = job * TILES_PER_JOB;
-            self.store.walk(first..tiles.min(first + TILES_PER_JOB), |tile| {
+        let parity = self.layout.tiles..self.store.format.tiles;
+        let mut jobs = Vec::new();
+        for tiles in tiles.iter().chain([&parity]) {
+            let firsts = tiles.clone().step_by(TILES_PER_JOB);
+            jobs.extend(firsts.map(|first| first..tiles.end.min(first + TILES_PER_JOB)));
+        }
+        let done = self.kernels.map(jobs.len(), |job| {
+            self.store.walk(jobs[job].clone(), |tile| {
                 let sealed = self.sealed(&keys, tile, tile.bytes().to_vec());
                 self.store.set_code(&keys, tile.number, sealed.digest, &sealed.check);
             })
         });
-        self.vouch(jobs.into_iter().collect())
+        self.vouch(done.into_iter().collect())
     }
 
     fn tiles(&self) -> usize {
@@ -197,35 +230,41 @@ impl<K: Kernels> Backend for Host<K> {
         given_up: &Lost,
         findings: &mut Findings,
     ) -> Result<()> {
-        findings.check_data += self.vouch(self.store.vet(&tiles, repair))?;
-        self.dirty.fill(false);
-        match self.policy {
-            Policy::Exact => {
-                let keys = self.keys()?;
-                self.share(tiles, |tiles| self.compare(&keys, tiles))?;
-                if self.dirty.any() {
-                    self.mend_dirty(repair, given_up, findings)?;
-                }
-            }
-            Policy::ZScore => {
-                self.visit(tiles, |tile| {
-                    if tile
-                        .descriptor
-                        .bounds()
-                        .is_some_and(|b| !self.kernels.admits(&b, tile.bytes()))
-                    {
-                        self.dirty.set_aliased(tile.number, true);
-                    }
-                })?;
-                for tile in self.dirty.iter_ones() {
-                    let tile = self.vouch(self.store.tile(tile))?;
-                    if let Some(bounds) = tile.descriptor.bounds() {
-                        repair::exponents(&tile, &bounds, repair, findings);
-                    }
-                }
-            }
+        self.mark(tiles, repair, findings)?;
+        self.mend_marked(repair, given_up, findings)
+    }
+
+    fn find(&mut self, tiles: Range<usize>, repair: bool, findings: &mut Findings) -> Result<Lost> {
+        self.mark(tiles, repair, findings)?;
+        let marked: Vec<usize> = self.dirty.iter_ones().collect();
+        if self.policy == Policy::ZScore || marked.is_empty() {
+            return Ok(marked.into_iter().map(|tile| (tile, 0)).collect());
         }
-        Ok(())
+        let keys = self.keys()?;
+        let digests = self.kernels.map(marked.len(), |i| {
+            let tile = self.store.tile(marked[i])?;
+            Some((tile.number, self.digest(&keys, &tile, tile.bytes())))
+        });
+        self.vouch(digests.into_iter().collect())
+    }
+
+    fn peek(&mut self, tiles: Range<usize>, findings: &mut Findings) -> Result<Lost> {
+        self.peek_at(tiles, findings)
+    }
+
+    fn mend(
+        &mut self,
+        dirty: &Lost,
+        repair: bool,
+        given_up: &Lost,
+        findings: &mut Findings,
+    ) -> Result<()> {
+        if dirty.is_empty() {
+            return Ok(());
+        }
+        self.dirty.fill(false);
+        dirty.keys().for_each(|&tile| self.dirty.set(tile, true));
+        self.mend_marked(repair, given_up, findings)
     }
 
     fn rebuild(&mut self, findings: &mut Findings) -> Result<()> {

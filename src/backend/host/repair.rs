@@ -1,7 +1,8 @@
 //! Repairs that stay inside one tile: the tile code, and the exponent repair.
 
-use super::store::{Code, Tile};
+use super::store::Tile;
 use super::{Host, Kernels};
+use crate::backend::check_data::Code;
 use crate::backend::findings::{Change, Findings, Lost};
 use crate::code::{self, Codeword, Keys};
 use crate::dtype::little_endian;

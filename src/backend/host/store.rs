@@ -9,9 +9,10 @@ use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::backend::Layout;
+use crate::backend::check_data::Code;
 use crate::backend::tables::{CODE_WORDS, COPIES, Descriptor, Format, Record, vote};
 use crate::code::{Check, Keys, TILE_BYTES};
-use crate::config::Policy;
+use crate::choices::Policy;
 use crate::dtype::little_endian;
 use crate::stats::Bounds;
 
@@ -19,14 +20,6 @@ pub(super) struct Store {
     pub format: Format,
     /// Atomic, so that the compiler assumes nothing about memory that faults change.
     words: Box<[AtomicU64]>,
-}
-
-/// The check data of one tile, as found.
-#[derive(PartialEq, Eq)]
-pub(super) struct Code {
-    pub digest: u64,
-    pub check: Check,
-    pub spare: u64,
 }
 
 impl Store {

@@ -1,0 +1,230 @@
+//! A few of each tensor's sealed values, and what a change to them looks like.
+//!
+//! Check data says that a tile has changed, but not how, once that is more than the code can mend.
+//! Seventeen flips and a whole new tensor look the same to it. A sample tells them apart.
+
+use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
+
+use super::shard::Shard;
+use crate::backend::memory::{self, Place};
+use crate::backend::{Change, Layout, Lost};
+use crate::code::mix;
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::stats::{Float, Summary};
+
+const PIECES: usize = 16;
+const PIECE_BYTES: usize = 8;
+
+/// Pieces from all over a group, or the whole of a small one.
+pub(super) type Sample = [[u8; PIECE_BYTES]; PIECES];
+
+/// The span and the bytes in it of each piece.
+fn places(layout: &Layout, group: usize) -> Vec<(usize, Range<usize>)> {
+    let (total, width) = (layout.bytes_of(group), layout.groups[group].dtype.size());
+    let step = (total / PIECES).max(PIECE_BYTES);
+    // Even steps could land in the same column of every row.
+    let jitter = |piece: usize| mix(piece as u64) as usize % (step - PIECE_BYTES + 1);
+    let mut positions = (0..PIECES).map(|piece| piece * step + jitter(piece)).peekable();
+    let (mut places, mut passed) = (Vec::new(), 0);
+    for &span in &layout.groups[group].spans {
+        let len = layout.spans[span].addresses.len();
+        while let Some(position) = positions.next_if(|&position| position < passed + len) {
+            let offset = (position - passed) / width * width;
+            places.push((span, offset..len.min(offset + PIECE_BYTES)));
+        }
+        passed += len;
+    }
+    places
+}
+
+/// The samples of these groups as they are now, or were before a GPU made the repairs in `undo`.
+pub(super) fn take(shard: &Shard, groups: &[usize], undo: &[Change]) -> Result<Vec<Sample>> {
+    let layout = &shard.layout;
+    let pieces: Vec<_> = groups.iter().map(|&group| places(layout, group)).collect();
+    let place = |(span, bytes): &(usize, Range<usize>)| Place {
+        device: layout.device,
+        address: layout.spans[*span].addresses.start + bytes.start,
+        width: bytes.len(),
+    };
+    // SAFETY: the bytes lie in spans, and whoever uses a shard vouches for those.
+    let mut bits = unsafe { memory::gather_now(pieces.iter().flatten().map(place))? }.into_iter();
+    let found: HashMap<_, _> = undo.iter().map(|c| ((c.span, c.offset), c.old)).collect();
+    let mut samples = vec![Sample::default(); groups.len()];
+    for ((sample, &group), pieces) in samples.iter_mut().zip(groups).zip(pieces) {
+        let width = layout.groups[group].dtype.size();
+        for ((piece, (span, bytes)), bits) in sample.iter_mut().zip(pieces).zip(&mut bits) {
+            *piece = bits.to_le_bytes();
+            for (element, offset) in piece.chunks_mut(width).zip(bytes.step_by(width)) {
+                if let Some(old) = found.get(&(span, offset)) {
+                    element.copy_from_slice(&old.to_le_bytes()[..width]);
+                }
+            }
+        }
+    }
+    Ok(samples)
+}
+
+/// What has become of a group.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Pattern {
+    /// Flips, or so few elements that the sample has missed them.
+    Sparse,
+    /// Values that no model holds.
+    Noise,
+    /// One value, over and over.
+    Fill,
+    /// A part holds new values that look like weights.
+    Partial,
+    /// All of it is new, but it is too small or too plain for that to say much.
+    Unclear,
+    /// All of it holds new values that look like weights.
+    Rewritten,
+}
+
+/// Compares a group's sample with the sealed one, except in tiles that are known to be damaged.
+pub(super) fn pattern(shard: &Shard, group: usize, now: &Sample, given_up: &Lost) -> Pattern {
+    let (layout, dtype) = (&shard.layout, shard.layout.groups[group].dtype);
+    let mut pieces: Vec<Vec<(u64, u64)>> = Vec::new();
+    for (n, (span, bytes)) in places(layout, group).into_iter().enumerate() {
+        let tile = layout.tile_at(span, bytes.start);
+        if !given_up.contains_key(&tile) && !shard.tainted.contains_key(&tile) {
+            let [old, new] = [&shard.samples[group], now].map(|sample| &sample[n][..bytes.len()]);
+            pieces.push(dtype.elements(old).zip(dtype.elements(new)).collect());
+        }
+    }
+    let sampled = pieces.concat();
+    let changed: Vec<_> = sampled.iter().copied().filter(|(old, new)| old != new).collect();
+    let scale = shard.summary(group).map(|(float, sealed)| Scale::new(float, &sealed));
+    let wild = |bits: u64| scale.is_some_and(|scale| !scale.admits(bits));
+    let count = layout.bytes_of(group) / dtype.size();
+
+    // A bad data line changes the same few bits of every word, with no carry as arithmetic has.
+    let lines = changed.iter().fold(0, |lines, (old, new)| lines | (old ^ new));
+    let is_wide_float = scale.is_some() && dtype.size() >= 4;
+    let written = changed.iter().filter(|&&(old, new)| !is_flip(dtype, old, new)).count();
+    let all_changed = changed.len() == sampled.len() && count >= 8;
+    if changed.is_empty() || is_wide_float && lines < 8 || written == 0 && !all_changed {
+        // A counter's step may be one bit, too.
+        let is_counter = scale.is_none() && count == 1 && !changed.is_empty();
+        return if is_counter { Pattern::Unclear } else { Pattern::Sparse };
+    }
+    if changed.iter().filter(|&&(_, new)| wild(new)).count() >= count.min(2) {
+        return Pattern::Noise;
+    }
+    let untouched = |piece: &Vec<(u64, u64)>| piece.iter().all(|(old, new)| old == new);
+    let has_gap = pieces.windows(3).any(|three| three.iter().all(untouched));
+    let whole = all_changed || 4 * written >= sampled.len() && !has_gap;
+    let is_constant = |values: &mut dyn Iterator<Item = u64>| {
+        let first = values.next();
+        values.all(|value| Some(value) == first)
+    };
+    if count > 1 && is_constant(&mut changed.iter().map(|pair| pair.1)) {
+        return match changed.len() {
+            1 => Pattern::Sparse,
+            _ if whole && is_constant(&mut sampled.iter().map(|pair| pair.0)) => Pattern::Unclear,
+            _ => Pattern::Fill,
+        };
+    }
+    let values: Vec<u64> = sampled.iter().map(|pair| pair.1).collect();
+    if !whole {
+        Pattern::Partial
+    } else if count >= 4 && looks_like_weights(dtype, &values) {
+        Pattern::Rewritten
+    } else {
+        Pattern::Unclear
+    }
+}
+
+/// One bit, unless it is the step between neighbouring values that a small update makes in 16 bits.
+fn is_flip(dtype: DType, old: u64, new: u64) -> bool {
+    let is_step = matches!(dtype, DType::F16 | DType::BF16) && old ^ new <= 2;
+    (old ^ new).count_ones() == 1 && !is_step
+}
+
+/// False if random bytes could well have given these values, of which none is out of scale.
+fn looks_like_weights(dtype: DType, values: &[u64]) -> bool {
+    if let Some(float) = Float::of(dtype) {
+        // Random floats that are not huge are mostly vanishingly small.
+        let floor = if float == Float::F16 { 1e-4 } else { 1e-8 };
+        let ordinary = |&bits: &u64| float.magnitude(bits) == 0 || float.value(bits).abs() > floor;
+        return values.len() >= 16 || values.iter().all(ordinary);
+    }
+    if dtype.size() == 1 {
+        // Quantized weights crowd around zero, so equal pairs are far more than the 1 in 256.
+        let equal = |(i, a): (usize, &u64)| values[..i].iter().filter(|&b| a == b).count();
+        let pairs = values.len() * (values.len() - 1) / 2;
+        return values.iter().enumerate().map(equal).sum::<usize>() > 4 + pairs / 160;
+    }
+    let top = |bits: u64| bits >> (6 * dtype.size());
+    values.iter().all(|&bits| top(bits) == 0 || top(bits) == (1 << (2 * dtype.size())) - 1)
+}
+
+/// The values that a new version of a float tensor may hold.
+#[derive(Clone, Copy)]
+pub(super) struct Scale {
+    float: Float,
+    limit: f64,
+    infinite: bool,
+    nan: bool,
+}
+
+impl Scale {
+    pub fn new(float: Float, sealed: &Summary) -> Self {
+        // Trained models stay under 65,536, and 42% of random words do not. f16 ends there.
+        let (floor, growth) = if float == Float::F16 { (256.0, 16.0) } else { (65_536.0, 256.0) };
+        Self {
+            float,
+            limit: (growth * largest(float, sealed)).max(floor),
+            infinite: sealed.positive_inf + sealed.negative_inf > 0,
+            nan: sealed.nan > 0,
+        }
+    }
+
+    pub fn admits(&self, bits: u64) -> bool {
+        match self.float.value(bits).abs() {
+            value if value.is_nan() => self.nan,
+            f64::INFINITY => self.infinite,
+            value => value < self.limit,
+        }
+    }
+
+    pub fn admits_all(&self, now: &Summary) -> bool {
+        (self.nan || now.nan == 0)
+            && (self.infinite || now.positive_inf + now.negative_inf == 0)
+            && largest(self.float, now) < self.limit
+    }
+}
+
+/// The largest finite magnitude.
+pub(super) fn largest(float: Float, summary: &Summary) -> f64 {
+    float.value(summary.min).abs().max(float.value(summary.max).abs())
+}
+
+/// True for a change of one bit that no assignment would make by chance. Halving, negating and going
+/// from one round number to another may all change a single bit, and so may any small step in 16.
+pub(super) fn is_certain_flip(dtype: DType, sealed: u64, found: u64) -> bool {
+    let Some(float) = Float::of(dtype).filter(|_| (sealed ^ found).count_ones() == 1) else {
+        return false;
+    };
+    let is_low = (sealed ^ found).trailing_zeros() + 7 < float.mantissa_bits();
+    is_low && dtype.size() >= 4 || is_gross_flip(dtype, sealed, found)
+}
+
+/// True for a change of one bit that scales a value by 65,536 or more.
+pub(super) fn is_gross_flip(dtype: DType, sealed: u64, found: u64) -> bool {
+    let Some(float) = Float::of(dtype).filter(|_| (sealed ^ found).count_ones() == 1) else {
+        return false;
+    };
+    let high_exponent = float.mantissa_bits() + 4..float.bits() - 1;
+    high_exponent.contains(&(sealed ^ found).trailing_zeros()) && float.magnitude(sealed) != 0
+}
+
+/// True if a tile holds several different values that only random bytes give.
+pub(super) fn holds_noise(dtype: DType, bytes: &[u8]) -> bool {
+    let Some(float) = Float::of(dtype) else { return false };
+    let absurd = |&bits: &u64| float.is_nan(bits) || float.value(bits).abs() > 1e20;
+    let mut seen = BTreeSet::new();
+    dtype.elements(bytes).filter(absurd).any(|bits| seen.insert(bits) && seen.len() > 4)
+}
