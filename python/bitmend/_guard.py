@@ -273,7 +273,7 @@ class Guard:
     def _announce(self, core: _native.Guard) -> None:
         lines, events = core.take_news()
         for kind, text in lines:
-            level = logging.WARNING if kind == "repair" else logging.ERROR
+            level = logging.WARNING if kind in ("repair", "seal") else logging.ERROR
             _log.log(level, "%s", text, extra={"kind": kind})
         for event in events:
             if self._options.on_event is not None:

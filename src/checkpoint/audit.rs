@@ -1,18 +1,18 @@
 //! Looks for flipped values in a checkpoint with nothing to compare it with.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde::Serialize;
 
+use super::input::{Data, PIECE_BYTES, split};
 use super::output::Output;
-use super::{Checkpoint, Progress, Tensor};
-use crate::error::Result;
+use super::{Checkpoint, Part, Progress, Storage, Tensor};
+use crate::error::{Error, Result};
 use crate::parallel;
-use crate::stats::{self, Bounds, Float, Summary};
+use crate::stats::{self, Bounds, Float, Summary, Values};
 
 /// The most suspects listed for one tensor. All are counted and repaired.
 const LISTED_SUSPECTS: usize = 64;
-const PIECE_BYTES: usize = 1 << 20;
 
 /// What the audit says of one tensor. Those that are not of a float type have no statistics.
 #[derive(Debug, Clone, Default, Serialize)]
@@ -65,13 +65,6 @@ impl Judge {
             && self.summary.is_suspect(self.bounds.float, bits, self.largest_inside)
     }
 
-    /// The index, the bits and the repair of each suspect.
-    fn suspects(self, elements: &[u8]) -> impl Iterator<Item = (usize, u64, u64)> {
-        let all = self.bounds.float.dtype().elements(elements).enumerate();
-        all.filter(move |&(_, bits)| self.is_suspect(bits))
-            .map(move |(i, bits)| (i, bits, self.repair(bits)))
-    }
-
     fn repair(&self, bits: u64) -> u64 {
         // With MAD = 0 the bounds hold the median alone, and a mask has other values too.
         let bounds = match self.summary.mad {
@@ -84,47 +77,98 @@ impl Judge {
     }
 }
 
-/// Audits each tensor. A value is an outlier if its z-score is over `threshold`.
+/// A tensor's elements. Statistics do not depend on their order, so it is that of the file unless
+/// the tensor is a view with gaps or repeats.
+struct Elements<'a> {
+    tensor: &'a Tensor,
+    data: Data<'a>,
+}
+
+impl<'a> Elements<'a> {
+    fn new(checkpoint: &'a Checkpoint, tensor: &'a Tensor) -> Self {
+        let (input, dense) = (&checkpoint.parts[tensor.part].input, tensor.layout.is_dense());
+        let data = if dense { Data::File(input, tensor.offset) } else { Data::View(input, tensor) };
+        Self { tensor, data }
+    }
+
+    /// Calls `visit` with the index, the offset in the file and the bits of each suspect.
+    fn suspects(
+        &self,
+        judge: &Judge,
+        mut visit: impl FnMut(usize, usize, u64) -> Result<()>,
+    ) -> Result<()> {
+        let (order, dtype) = (self.tensor.layout.at_zero(), self.tensor.layout.dtype);
+        let mut buffer = Vec::new();
+        for piece in split(0..self.bytes(), PIECE_BYTES) {
+            let all = dtype.elements(self.data.read(piece.clone(), &mut buffer)?);
+            for (bits, at) in
+                all.zip(piece.step_by(dtype.size())).filter(|(b, _)| judge.is_suspect(*b))
+            {
+                let index = match self.data {
+                    Data::View(..) => at / dtype.size(),
+                    _ => order.index_at(at).expect("a dense tensor has an element in each place"),
+                };
+                visit(index, self.tensor.offset + order.address_of(index), bits)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Values for Elements<'_> {
+    type Error = Error;
+
+    fn bytes(&self) -> usize {
+        self.tensor.layout.bytes()
+    }
+
+    fn visit(&self, job: usize, jobs: usize, visit: &mut dyn FnMut(&[u8])) -> Result<()> {
+        // Each job reads on through its own part, as read-ahead expects.
+        let pieces = self.bytes().div_ceil(PIECE_BYTES).div_ceil(jobs);
+        let mut buffer = Vec::new();
+        (split(0..self.bytes(), PIECE_BYTES).skip(job * pieces).take(pieces))
+            .try_for_each(|piece| self.data.read(piece, &mut buffer).map(&mut *visit))
+    }
+}
+
+/// Audits these of the checkpoint's tensors. A value is an outlier if its z-score is over
+/// `threshold`.
 pub(crate) fn audit(
     checkpoint: &Checkpoint,
+    tensors: &[&Tensor],
     threshold: f64,
     progress: Progress<'_>,
-) -> Vec<TensorAudit> {
-    let tensors = &checkpoint.tensors;
+) -> Result<Vec<TensorAudit>> {
     let mut seen = HashMap::new();
     let firsts: Vec<usize> = (tensors.iter().enumerate())
         .map(|(number, tensor)| {
             *seen.entry((tensor.part, tensor.offset, &tensor.layout)).or_insert(number)
         })
         .collect();
-    let mut audits = parallel::map(tensors.len(), |number| {
+    let audits = parallel::map(tensors.len(), |number| {
         let mut audit = TensorAudit::default();
         if firsts[number] == number {
-            audit = audit_tensor(checkpoint, &tensors[number], threshold);
+            audit = audit_tensor(&Elements::new(checkpoint, tensors[number]), threshold)?;
             progress(tensors[number].layout.extent);
         }
-        audit
+        Ok(audit)
     });
+    let mut audits = audits.into_iter().collect::<Result<Vec<_>>>()?;
     for (number, first) in firsts.into_iter().enumerate().filter(|(number, first)| number != first)
     {
         let name = tensors[number].name.clone();
         audits[number] =
             TensorAudit { name, suspects: 0, listed: Vec::new(), ..audits[first].clone() };
     }
-    audits
+    Ok(audits)
 }
 
-fn audit_tensor(checkpoint: &Checkpoint, tensor: &Tensor, threshold: f64) -> TensorAudit {
+fn audit_tensor(elements: &Elements, threshold: f64) -> Result<TensorAudit> {
+    let tensor = elements.tensor;
     let (name, dtype, count) = (tensor.name.clone(), tensor.type_name, tensor.layout.count);
     let mut audit = TensorAudit { name, dtype, count, ..TensorAudit::default() };
-    let Some(float) = Float::of(tensor.layout.dtype) else { return audit };
-    // Statistics do not depend on the order of the elements, so only a view needs a copy.
-    let values = if tensor.layout.is_dense() {
-        checkpoint.extent(tensor).into()
-    } else {
-        checkpoint.elements(tensor)
-    };
-    let summary = stats::summarise(float, &[&values]);
+    let Some(float) = Float::of(tensor.layout.dtype) else { return Ok(audit) };
+    let summary = stats::summarise_values(float, elements)?;
     let bounds = Bounds::within(float, &summary, threshold);
     (audit.nan, audit.inf) = (summary.nan, summary.positive_inf + summary.negative_inf);
     if summary.finite > 0 {
@@ -134,28 +178,40 @@ fn audit_tensor(checkpoint: &Checkpoint, tensor: &Tensor, threshold: f64) -> Ten
             .then(|| summary.z(float, summary.min).max(summary.z(float, summary.max)));
     }
     if audit.nan + audit.inf == 0 && bounds.contains(summary.min) && bounds.contains(summary.max) {
-        return audit;
+        return Ok(audit);
     }
 
-    let pieces: Vec<&[u8]> = values.chunks(PIECE_BYTES).collect();
-    let count = |test: &(dyn Fn(u64) -> bool + Sync)| {
-        let outside = |piece| float.dtype().elements(piece).filter(|&bits| !bounds.contains(bits));
-        parallel::map(pieces.len(), |i| {
-            outside(pieces[i]).filter(|&bits| test(bits)).count() as u64
-        })
-        .iter()
-        .sum()
-    };
-    let largest = parallel::map(pieces.len(), |i| stats::largest_inside(&[pieces[i]], &bounds));
-    let judge = Judge { summary, bounds, largest_inside: largest.into_iter().max().unwrap_or(0) };
+    let tallies = elements.tally(
+        || (0, 0),
+        |(inside, largest), piece| {
+            for bits in float.dtype().elements(piece).filter(|&bits| bounds.contains(bits)) {
+                (*inside, *largest) = (*inside + 1, float.magnitude(bits).max(*largest));
+            }
+        },
+    )?;
     if summary.mad != 0 {
-        audit.outliers = count(&|bits| float.is_finite(bits));
+        audit.outliers = summary.finite.saturating_sub(tallies.iter().map(|tally| tally.0).sum());
     }
-    if audit.nan + audit.inf > 0 || judge.is_suspect(summary.min) || judge.is_suspect(summary.max) {
-        audit.suspects = count(&|bits| judge.is_suspect(bits));
+    let largest_inside = tallies.iter().map(|tally| tally.1).max().unwrap_or(0);
+    let judge = Judge { summary, bounds, largest_inside };
+    let extremes =
+        [summary.min, summary.max].into_iter().chain((audit.inf > 0).then_some(float.infinity()));
+    if audit.nan == 0 && !extremes.into_iter().any(|bits| judge.is_suspect(bits)) {
+        return Ok(audit);
     }
-    if audit.suspects > 0 {
-        let describe = |(index, old_bits, new_bits)| Suspect {
+
+    let mut first = BTreeMap::new();
+    elements.suspects(&judge, |index, _, bits| {
+        audit.suspects += 1;
+        first.insert(index, bits);
+        if first.len() > LISTED_SUSPECTS {
+            first.pop_last();
+        }
+        Ok(())
+    })?;
+    let describe = |(index, old_bits)| {
+        let new_bits = judge.repair(old_bits);
+        Suspect {
             tensor: tensor.name.clone(),
             index,
             old_bits,
@@ -164,29 +220,26 @@ fn audit_tensor(checkpoint: &Checkpoint, tensor: &Tensor, threshold: f64) -> Ten
             repair: float.value(new_bits),
             z: summary.z(float, old_bits),
             size: float.dtype().size(),
-        };
-        let listed = LISTED_SUSPECTS.min(audit.suspects as usize);
-        audit.listed =
-            judge.suspects(&checkpoint.elements(tensor)).take(listed).map(describe).collect();
-        audit.judge = Some(judge);
-    }
-    audit
+        }
+    };
+    Ok(TensorAudit {
+        listed: first.into_iter().map(describe).collect(),
+        judge: Some(judge),
+        ..audit
+    })
 }
 
 /// The tensors that lie in an entry of a zip archive which fails the archive's own checksum.
-pub(crate) fn failed_checksums(checkpoint: &Checkpoint) -> Vec<String> {
-    let failed: Vec<Vec<bool>> = (checkpoint.parts.iter())
-        .map(|part| {
-            // torch can be told to leave the checksums zero.
-            let fails = |s: &super::Storage| {
-                s.crc != 0 && s.crc != crc32fast::hash(&part.bytes[s.bytes.clone()])
-            };
-            parallel::map(part.storages.len(), |i| fails(&part.storages[i]))
-        })
-        .collect();
+pub(crate) fn failed_checksums(checkpoint: &Checkpoint) -> Result<Vec<String>> {
+    let failures = |part: &Part| -> Result<Vec<bool>> {
+        // torch can be told to leave the checksums zero.
+        let fails = |s: &Storage| Ok(s.crc != 0 && s.crc != part.input.crc(0, s.bytes.clone())?);
+        parallel::map(part.storages.len(), |i| fails(&part.storages[i])).into_iter().collect()
+    };
+    let failed = checkpoint.parts.iter().map(failures).collect::<Result<Vec<_>>>()?;
     let has_failed =
         |tensor: &&Tensor| storage_of(checkpoint, tensor).is_some_and(|i| failed[tensor.part][i]);
-    checkpoint.tensors.iter().filter(has_failed).map(|tensor| tensor.name.clone()).collect()
+    Ok(checkpoint.tensors.iter().filter(has_failed).map(|tensor| tensor.name.clone()).collect())
 }
 
 fn storage_of(checkpoint: &Checkpoint, tensor: &Tensor) -> Option<usize> {
@@ -195,24 +248,23 @@ fn storage_of(checkpoint: &Checkpoint, tensor: &Tensor) -> Option<usize> {
     (tensor.layout.count > 0 && number < storages.len()).then_some(number)
 }
 
-/// Writes a copy in which the suspects, and nothing else, are repaired.
+/// Writes a copy in which the suspects, and nothing else, are repaired. `audits` are those of all
+/// tensors.
 pub(crate) fn repair(
     checkpoint: &Checkpoint,
     audits: &[TensorAudit],
     mut outputs: Vec<Output>,
     progress: Progress<'_>,
 ) -> Result<()> {
-    for (output, part) in outputs.iter_mut().zip(&checkpoint.parts) {
-        output.copy(&part.bytes, progress)?;
-    }
+    checkpoint.copy(&mut outputs, progress)?;
     let mut touched = BTreeSet::new();
     for (tensor, audit) in checkpoint.tensors.iter().zip(audits) {
         let Some(judge) = audit.judge.filter(|_| audit.suspects > 0) else { continue };
-        let (order, size) = (tensor.layout.at_zero(), tensor.layout.dtype.size());
-        for (index, _, repair) in judge.suspects(&checkpoint.elements(tensor)) {
-            outputs[tensor.part]
-                .patch(tensor.offset + order.address_of(index), &repair.to_le_bytes()[..size])?;
-        }
+        let (output, size) = (&mut outputs[tensor.part], tensor.layout.dtype.size());
+        Elements::new(checkpoint, tensor).suspects(&judge, |_, offset, bits| {
+            output.patch(offset, &judge.repair(bits).to_le_bytes()[..size])
+        })?;
+        output.release()?;
         touched.extend(storage_of(checkpoint, tensor).map(|storage| (tensor.part, storage)));
     }
     for (number, storage) in touched {
@@ -220,10 +272,16 @@ pub(crate) fn repair(
         let storage = &part.storages[storage];
         // A checksum that took in the damage follows the repair. One from before the damage stays,
         // and tells whether the repair was exact.
-        if storage.crc == crc32fast::hash(&part.bytes[storage.bytes.clone()]) {
+        if storage.crc == part.input.crc(0, storage.bytes.clone())? {
             let crc = output.crc(storage.bytes.clone())?.to_le_bytes();
-            storage.crc_at.iter().try_for_each(|&at| output.patch(at, &crc))?;
+            for at in storage.crc_at {
+                if part.input.read(at..at + 4)? == storage.crc.to_le_bytes() {
+                    output.patch(at, &crc)?;
+                }
+            }
+            output.release()?;
         }
     }
+    checkpoint.check_unchanged()?;
     Output::finish(outputs)
 }

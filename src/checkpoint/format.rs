@@ -1,55 +1,163 @@
 //! Tells a file's format by its content, and names the things that get mistaken for checkpoints.
 
-use super::sidecar;
+use std::io;
+use std::path::Path;
+
+use super::{Input, onnx, sidecar};
+use crate::error::Error;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Format {
     Safetensors,
+    /// From `torch.save`, `torch.jit.save` or `torch.export.save`.
     TorchZip,
+    /// From `torch.save` before torch 1.6.
+    TorchLegacy,
+    Gguf,
+    Onnx,
     /// The JSON file that lists the shards of a checkpoint.
     ShardIndex,
 }
 
-/// What `torch.save` pickled first before torch 1.6.
-const LEGACY_MAGIC: &[u8] = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+/// Why a file's tensors cannot be listed.
+#[derive(Debug)]
+pub(super) enum Unreadable {
+    /// It ends too early. Sealing it would bless a failed download.
+    Truncated(String),
+    /// It is of another format, over a limit, or damaged. It can still be sealed as bytes.
+    Unknown(String),
+}
 
-impl Format {
-    pub fn of(file: &[u8]) -> Result<Self, &'static str> {
-        let start = &file[..file.len().min(64)];
-        let text = without_bom(start).trim_ascii_start().to_ascii_lowercase();
-        // The upper half of the header's length is zero, which no text has.
-        if matches!(start, [_, _, _, _, 0, 0, 0, 0, b'{', ..]) {
-            Ok(Self::Safetensors)
-        } else if start.starts_with(b"PK\x03\x04") {
-            Ok(Self::TorchZip)
-        } else if text.starts_with(b"version https://git-lfs") {
-            Err("a Git LFS pointer, not the weights; fetch them with `git lfs pull`")
-        } else if text.starts_with(b"<") && !start.contains(&0) {
-            Err("an HTML or XML page, not a checkpoint; the download probably failed")
-        } else if text.starts_with(b"{") && !start.contains(&0) {
-            Ok(Self::ShardIndex)
-        } else if start.windows(LEGACY_MAGIC.len()).any(|bytes| bytes == LEGACY_MAGIC) {
-            Err("a PyTorch checkpoint in the old, non-zip format; convert it with \
-                 torch.save(torch.load(OLD, map_location='cpu', weights_only=True), NEW)")
-        } else if start.starts_with(sidecar::MAGIC) {
-            Err("a seal, not a checkpoint; give the checkpoint that it belongs to")
-        } else if start.starts_with(b"GGUF") {
-            Err("a GGUF file; only safetensors and PyTorch zip checkpoints are read")
-        } else if start.starts_with(b"\x1f\x8b\x08") {
-            Err("compressed with gzip; unpack it first")
-        } else if start.get(8) == Some(&b'{') {
-            // Its length is damaged or absurd, which the reader will say.
-            Ok(Self::Safetensors)
-        } else if matches!(start, [0x80, 2..=5, ..]) {
-            Err("a plain pickle, not a PyTorch checkpoint; save the weights with torch.save")
-        } else if start.is_empty() {
-            Err("the file is empty")
-        } else if start.len() <= 8 {
-            Err("truncated: too short to be a checkpoint")
-        } else {
-            Err("neither safetensors nor a PyTorch zip checkpoint, or else its header is damaged")
+impl Unreadable {
+    pub fn reason(self) -> String {
+        let (Self::Truncated(reason) | Self::Unknown(reason)) = self;
+        reason
+    }
+}
+
+impl From<String> for Unreadable {
+    fn from(reason: String) -> Self {
+        Self::Unknown(reason)
+    }
+}
+
+impl From<&str> for Unreadable {
+    fn from(reason: &str) -> Self {
+        Self::Unknown(reason.to_owned())
+    }
+}
+
+impl From<Error> for Unreadable {
+    fn from(error: Error) -> Self {
+        Self::Unknown(match error {
+            Error::File { reason, .. } => reason,
+            other => other.to_string(),
+        })
+    }
+}
+
+impl From<io::Error> for Unreadable {
+    fn from(error: io::Error) -> Self {
+        match error.downcast::<Error>() {
+            Ok(error) => error.into(),
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                Self::Truncated("truncated: the file ends inside its header".to_owned())
+            }
+            Err(error) => Self::Unknown(error.to_string()),
         }
     }
+}
+
+/// What `torch.save` pickled first before torch 1.6.
+const LEGACY_MAGIC: &[u8] = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+const LFS_POINTER: &str = "a Git LFS pointer, not the weights; fetch them with `git lfs pull`";
+const WEB_PAGE: &str = "an HTML or XML page, not a checkpoint; the download probably failed";
+/// The endings of files that hold weights.
+const ENDINGS: [&str; 10] =
+    ["safetensors", "bin", "pt", "pth", "pt2", "ckpt", "gguf", "onnx", "onnx_data", "h5"];
+
+impl Format {
+    pub fn of(input: &Input) -> Result<Self, Unreadable> {
+        let start = &input.read(0..64)?[..];
+        let text = lower_case_text(start);
+        // The upper half of the header's length is zero, which no text has.
+        Err(Unreadable::from(if matches!(start, [_, _, _, _, 0, 0, 0, 0, b'{', ..]) {
+            return Ok(Self::Safetensors);
+        } else if start.starts_with(b"PK\x03\x04") {
+            return Ok(Self::TorchZip);
+        } else if start.starts_with(b"GGUF") {
+            return Ok(Self::Gguf);
+        } else if text.starts_with("version https://git-lfs") {
+            LFS_POINTER
+        } else if text.starts_with('<') {
+            WEB_PAGE
+        } else if text.starts_with('{') {
+            return Ok(Self::ShardIndex);
+        } else if start.windows(LEGACY_MAGIC.len()).any(|bytes| bytes == LEGACY_MAGIC) {
+            return Ok(Self::TorchLegacy);
+        } else if start.starts_with(sidecar::MAGIC) {
+            "a seal, not a checkpoint; give the checkpoint that it belongs to"
+        } else if onnx::starts_a_model(start) {
+            return Ok(Self::Onnx);
+        } else if start.starts_with(b"\x1f\x8b\x08") {
+            "compressed with gzip; unpack it first"
+        } else if start.get(8) == Some(&b'{') {
+            // Its length is damaged or absurd, which the reader will say.
+            return Ok(Self::Safetensors);
+        } else if matches!(start, [0x80, 2..=5, ..]) {
+            "a plain pickle, not a PyTorch checkpoint; save the weights with torch.save"
+        } else if start.is_empty() {
+            "the file is empty"
+        } else if start.len() <= 8 {
+            "truncated: too short to be a checkpoint"
+        } else {
+            "neither safetensors nor a PyTorch, GGUF or ONNX file, or else its header is damaged"
+        }))
+    }
+}
+
+/// True if the file's name says that it holds weights.
+pub(super) fn is_named_as_weights(path: &Path) -> bool {
+    has_ending(path, &ENDINGS)
+}
+
+fn has_ending(path: &Path, endings: &[&str]) -> bool {
+    path.extension()
+        .is_some_and(|own| endings.iter().any(|ending| own.eq_ignore_ascii_case(ending)))
+}
+
+/// Why a file that cannot be parsed must not be sealed as bytes either: it is what a failed download
+/// leaves. Models do come with pages, JSON and empty files, so here the name counts too.
+pub(super) fn failed_download(input: &Input) -> Result<Option<&'static str>, Error> {
+    const SHORT: usize = 1024;
+    let start = input.read(0..SHORT)?;
+    let (text, weights) = (lower_case_text(&start), is_named_as_weights(&input.path));
+    let is_page = text.starts_with('<')
+        && (weights || ["<!doctype html", "<html", "<error>"].iter().any(|tag| text.contains(tag)));
+    Ok(if text.starts_with("version https://git-lfs") {
+        Some(LFS_POINTER)
+    } else if is_page && !has_ending(&input.path, &["html", "htm", "md", "svg", "jinja"]) {
+        Some(WEB_PAGE)
+    } else if weights && start.is_empty() {
+        Some("the file is empty")
+    } else if input.len() < SHORT && (weights && !text.is_empty() || text.starts_with("{\"error\""))
+    {
+        Some("a short message, not a checkpoint; the download probably failed")
+    } else if input.len() <= 8
+        && has_ending(&input.path, &["safetensors", "pt", "pth", "pt2", "gguf", "onnx"])
+    {
+        Some("truncated: too short to be a checkpoint")
+    } else {
+        None
+    })
+}
+
+/// The start of a file as trimmed text. It is empty if the file is not text.
+fn lower_case_text(start: &[u8]) -> String {
+    if start.iter().any(|byte| byte.is_ascii_control() && !byte.is_ascii_whitespace()) {
+        return String::new();
+    }
+    String::from_utf8_lossy(without_bom(start)).trim_start().to_ascii_lowercase()
 }
 
 /// Editors on Windows put a byte order mark before JSON.

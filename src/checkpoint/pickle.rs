@@ -2,6 +2,7 @@
 //!
 //! Objects live in one list and refer to each other by number, so cycles and depth cost no stack.
 
+use super::format::Unreadable;
 use crate::dtype::little_endian;
 
 /// The number of an object.
@@ -43,24 +44,43 @@ pub(super) struct Call {
 pub(super) struct Pickle<'a> {
     objects: Vec<Object<'a>>,
     pub root: Id,
+    /// How much of the input it took.
+    pub bytes: usize,
 }
 
 impl<'a> Pickle<'a> {
-    pub fn decode(input: &'a [u8]) -> Result<Self, String> {
+    pub fn decode(input: &'a [u8]) -> Result<Self, Unreadable> {
         let mut machine = Machine { input, ..Machine::default() };
         for _ in 0..MAX_STEPS {
             let at = input.len() - machine.input.len();
             match machine.step() {
-                Ok(Some(root)) => return Ok(Self { objects: machine.objects, root }),
+                Ok(Some(root)) => {
+                    return Ok(Self { objects: machine.objects, root, bytes: at + 1 });
+                }
                 Ok(None) => {}
-                Err(reason) => return Err(format!("the pickle {reason} (at its byte {at})")),
+                Err(reason) => {
+                    let text = format!("the pickle {reason} (at its byte {at})");
+                    return Err(if reason == TRUNCATED {
+                        Unreadable::Truncated(text)
+                    } else {
+                        text.into()
+                    });
+                }
             }
         }
-        Err(format!("the pickle {TOO_LARGE}"))
+        Err(format!("the pickle {TOO_LARGE}").into())
     }
 
     pub fn len(&self) -> usize {
         self.objects.len()
+    }
+
+    /// What describes each of the things outside the pickle that it refers to.
+    pub fn references(&self) -> impl Iterator<Item = Id> {
+        self.objects.iter().filter_map(|object| match object {
+            Object::Persistent(description) => Some(*description),
+            _ => None,
+        })
     }
 
     pub fn get(&self, id: Id) -> &Object<'a> {

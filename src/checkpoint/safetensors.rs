@@ -8,8 +8,9 @@ use std::fmt;
 use serde::Deserialize;
 use serde::de::{self, Deserializer, IgnoredAny, MapAccess, Visitor};
 
-use super::MAX_HEADER_BYTES;
+use super::format::Unreadable;
 use super::tensor::{Axes, Layout, MAX_TENSORS, Tensor, brief};
+use super::{Input, MAX_HEADER_BYTES};
 use crate::dtype::{DType, little_endian};
 
 /// Types that Bitmend handles as plain bits: the format's name, ours, and the width in bits.
@@ -56,19 +57,20 @@ impl<'de> Visitor<'de> for Header {
 }
 
 /// The tensors of a file of at least 8 bytes, in the order of their data.
-pub(super) fn read(file: &[u8]) -> Result<Vec<Tensor>, String> {
-    let header_len = little_endian(&file[..8]);
+pub(super) fn read(input: &Input) -> Result<Vec<Tensor>, Unreadable> {
+    let (header_len, len) = (little_endian(&input.read(0..8)?), input.len());
     if header_len > MAX_HEADER_BYTES as u64 {
-        return Err(format!("the header claims {header_len} bytes, over the limit of 100 MB"));
+        return Err(
+            format!("the header claims {header_len} bytes, over the limit of 100 MB").into()
+        );
     }
     let start = 8 + header_len as usize;
-    let Some(header) = file.get(8..start) else {
-        return Err(format!(
-            "truncated: the header ends at byte {start}, the file at {}",
-            file.len()
-        ));
-    };
-    let mut json = serde_json::Deserializer::from_slice(header);
+    if start > len {
+        let reason = format!("truncated: the header ends at byte {start}, the file at {len}");
+        return Err(Unreadable::Truncated(reason));
+    }
+    let header = input.read(8..start)?;
+    let mut json = serde_json::Deserializer::from_slice(&header);
     let Header(mut entries) = (json.deserialize_map(Header(Vec::new())))
         .and_then(|header| json.end().map(|()| header))
         .map_err(|error| format!("the header is damaged: {}", brief(&error.to_string())))?;
@@ -77,7 +79,7 @@ pub(super) fn read(file: &[u8]) -> Result<Vec<Tensor>, String> {
     let mut tensors = Vec::with_capacity(entries.len());
     let mut next = 0;
     for (name, entry) in entries {
-        let fault = |reason: String| format!("tensor {} {reason}", brief(&name));
+        let fault = |reason| Unreadable::Unknown(format!("tensor {} {reason}", brief(&name)));
         let (from, to) = entry.data_offsets;
         let (type_name, layout) = describe(&entry.dtype, entry.shape.0).map_err(fault)?;
         if to.checked_sub(from) != Some(layout.extent) {
@@ -90,19 +92,14 @@ pub(super) fn read(file: &[u8]) -> Result<Vec<Tensor>, String> {
             let what = if from < next { "overlaps another" } else { "leaves a hole" };
             return Err(fault(format!("has offsets {from}..{to}, which {what}; {next} is next")));
         }
-        if to > file.len() - start {
-            let (end, len) = (start + to, file.len());
-            return Err(format!(
-                "truncated: {}",
-                fault(format!("ends at byte {end}, the file at {len}"))
-            ));
-        }
         next = to;
-        tensors.push(Tensor { name, type_name, part: 0, offset: start + from, layout });
+        let tensor = Tensor::new(name, type_name, start + from, layout);
+        tensor.check_inside(len)?;
+        tensors.push(tensor);
     }
-    match file.len() - start - next {
+    match len - start - next {
         0 => Ok(tensors),
-        extra => Err(format!("the last tensor is followed by {extra} stray byte(s)")),
+        extra => Err(format!("the last tensor is followed by {extra} stray byte(s)").into()),
     }
 }
 
@@ -117,7 +114,7 @@ fn describe(dtype: &str, shape: Vec<usize>) -> Result<(&'static str, Layout), St
     if bits >= 8 {
         Ok((name, layout))
     } else if (layout.count * bits).is_multiple_of(8) {
-        Ok((name, Layout::new(DType::U8, vec![layout.count * bits / 8], None)?))
+        Ok((name, Layout::of_bytes(layout.count * bits / 8)?))
     } else {
         Err("does not fill a whole number of bytes".to_owned())
     }

@@ -3,36 +3,61 @@
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 
-use super::format::without_bom;
+use super::Input;
+use super::format::{Unreadable, without_bom};
 use super::tensor::brief;
 use crate::error::{Error, Result};
 
 /// The index of the largest published models has about a fifth of this.
 const MAX_INDEX_BYTES: usize = 64 << 20;
 
+/// What a folder stands for, the preferred kinds first.
+const ENDINGS: [&str; 9] = [
+    ".safetensors.index.json",
+    ".safetensors",
+    ".index.json",
+    ".bin",
+    ".pt",
+    ".pth",
+    ".gguf",
+    ".onnx",
+    ".pt2",
+];
+
 /// The shard of each tensor that an index lists.
-pub(super) fn read_index(json: &[u8]) -> Result<BTreeMap<String, String>, String> {
+pub(super) fn read_index(input: &Input) -> Result<BTreeMap<String, String>, Unreadable> {
     #[derive(serde::Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
-    if json.len() > MAX_INDEX_BYTES || json.iter().filter(|&&byte| byte == b':').count() > 1 << 21 {
-        return Err("JSON, and too much of it to be an index of shards".to_owned());
+    const TOO_MUCH: &str = "JSON, and too much of it to be an index of shards";
+    if input.len() > MAX_INDEX_BYTES {
+        return Err(TOO_MUCH.into());
     }
-    let Index { weight_map } = serde_json::from_slice(without_bom(json)).map_err(|error| {
-        format!("JSON, but no valid index of shards: {}", brief(&error.to_string()))
+    let json = input.read(0..input.len())?;
+    if json.iter().filter(|&&byte| byte == b':').count() > 1 << 21 {
+        return Err(TOO_MUCH.into());
+    }
+    let Index { mut weight_map } = serde_json::from_slice(without_bom(&json)).map_err(|error| {
+        if error.is_eof() && json.windows(12).any(|key| key == b"\"weight_map\"") {
+            return Unreadable::Truncated("truncated: the index of shards ends too early".into());
+        }
+        format!("JSON, but no valid index of shards: {}", brief(&error.to_string())).into()
     })?;
-    weight_map.values().try_for_each(|shard| check_name(shard))?;
+    for shard in weight_map.values_mut() {
+        *shard = check_name(shard)?;
+    }
     Ok(weight_map)
 }
 
-/// Refuses a file name that could lead out of the checkpoint's folder.
-pub(super) fn check_name(name: &str) -> Result<(), String> {
-    let parts = || Path::new(name).components().filter(|part| *part != Component::CurDir);
-    if parts().next().is_some() && parts().all(|part| matches!(part, Component::Normal(_))) {
-        Ok(())
-    } else {
-        Err(format!("it names the file `{}`, which is not inside its folder", brief(name)))
+/// Refuses a file name that could lead out of the checkpoint's folder, and spells any other in the
+/// one way that seals do.
+pub(super) fn check_name(name: &str) -> Result<String, String> {
+    let parts = Path::new(name).components().filter(|part| *part != Component::CurDir);
+    let plain = |part| if let Component::Normal(part) = part { part.to_str() } else { None };
+    match parts.map(plain).collect::<Option<Vec<_>>>() {
+        Some(parts) if !parts.is_empty() => Ok(parts.join("/")),
+        _ => Err(format!("it names the file `{}`, which is not inside its folder", brief(name))),
     }
 }
 
@@ -56,8 +81,7 @@ pub(super) fn locate(path: &Path) -> Result<Vec<PathBuf>> {
         return Ok(vec![path.to_owned()]);
     }
     // A folder from a model hub often has the same weights in several formats.
-    for ending in [".safetensors.index.json", ".safetensors", ".index.json", ".bin", ".pt", ".pth"]
-    {
+    for ending in ENDINGS {
         match &list(path, ending)?[..] {
             [] => {}
             found if are_all_shards(found) => return Ok(found.to_vec()),
@@ -72,7 +96,10 @@ pub(super) fn locate(path: &Path) -> Result<Vec<PathBuf>> {
             }
         }
     }
-    Err(Error::file(path, "a folder with no index, .safetensors, .bin, .pt or .pth file in it"))
+    Err(Error::file(
+        path,
+        "a folder with no index of shards and no file of weights in it; `seal --all` takes any folder",
+    ))
 }
 
 /// The total in a name such as `model-00001-of-00003.safetensors`.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use super::pickle::{Call, Id, MAX_DEPTH, Object, Pickle};
-use super::tensor::{Layout, MAX_AXES, MAX_TENSORS, Tensor, brief};
+use super::tensor::{Layout, MAX_AXES, MAX_TENSORS, Names, Tensor, brief};
 use crate::dtype::DType;
 
 /// Keys under which a training checkpoint keeps the model. The first one found is left out of names.
@@ -32,6 +32,14 @@ const TYPES: &[(&str, DType, Option<&str>)] = &[
     ("QUInt8Storage", DType::U8, Some("quint8")),
     ("QInt8Storage", DType::I8, Some("qint8")),
     ("QInt32Storage", DType::I32, Some("qint32")),
+    ("QUInt4x2Storage", DType::U8, Some(SUB_BYTE[0])),
+    ("QUInt2x4Storage", DType::U8, Some(SUB_BYTE[1])),
+    ("UntypedStorage", DType::U8, None),
+    ("bits8", DType::U8, Some("bits8")),
+    ("bits16", DType::U16, Some("bits16")),
+    ("bits1x8", DType::U8, Some("bits1x8")),
+    ("bits2x4", DType::U8, Some("bits2x4")),
+    ("bits4x2", DType::U8, Some("bits4x2")),
     ("uint16", DType::U16, None),
     ("uint32", DType::U32, None),
     ("uint64", DType::U64, None),
@@ -45,13 +53,50 @@ const TYPES: &[(&str, DType, Option<&str>)] = &[
 ];
 /// Wider than any `DType`, so each element becomes two along a last axis.
 const C128: &str = "c128";
+/// Their shapes count elements of under a byte, so such a tensor becomes the bytes of its storage.
+const SUB_BYTE: [&str; 2] = ["quint4x2", "quint2x4"];
+
+/// The size of an element in a storage of this class.
+pub(super) fn element_size(class: &str) -> Option<usize> {
+    let &(_, dtype, name) = TYPES.iter().find(|(name, ..)| *name == class)?;
+    Some(dtype.size() * if name == Some(C128) { 2 } else { 1 })
+}
+
+/// The type's name, the offset in the file and the layout of a tensor that starts at element
+/// `first` of a storage.
+pub(super) fn view(
+    torch_name: &str,
+    storage: &Range<usize>,
+    mut first: usize,
+    mut shape: Vec<usize>,
+    mut strides: Vec<usize>,
+) -> Result<(&'static str, usize, Layout), String> {
+    let Some(&(_, dtype, type_name)) = TYPES.iter().find(|(name, ..)| *name == torch_name) else {
+        return Err(format!("has the unknown dtype `{}`", brief(torch_name)));
+    };
+    let type_name = type_name.unwrap_or(dtype.name());
+    if SUB_BYTE.contains(&type_name) {
+        return Ok((type_name, storage.start, Layout::of_bytes(storage.len())?));
+    }
+    if type_name == C128 {
+        strides.iter_mut().chain([&mut first]).for_each(|n| *n = n.saturating_mul(2));
+        shape.push(2);
+        strides.push(1);
+    }
+    let layout = Layout::new(dtype, shape, Some(strides))?;
+    let from = if layout.count == 0 { 0 } else { first.saturating_mul(dtype.size()) };
+    let (to, len) = (from.saturating_add(layout.extent), storage.len());
+    if to > len {
+        return Err(format!("has offsets {from}..{to}, past the {len} bytes of its storage"));
+    }
+    Ok((type_name, storage.start + from, layout))
+}
 
 /// The tensors in `pickle`. `storages` gives the bytes that each storage key has in the file.
 pub(super) fn read(
-    pickle: &[u8],
+    pickle: &Pickle,
     storages: &HashMap<&str, Range<usize>>,
 ) -> Result<Vec<Tensor>, String> {
-    let pickle = Pickle::decode(pickle)?;
     let keys = match pickle.get(pickle.root) {
         Object::Dict(entries) => &entries[..],
         Object::Call(call) if call.state.is_none() => &call.entries,
@@ -59,13 +104,13 @@ pub(super) fn read(
     };
     let has_key = |key: &&str| keys.iter().step_by(2).any(|&id| pickle.text(id) == Some(key));
     let mut search = Search {
-        pickle: &pickle,
+        pickle,
         storages,
         wrapper: WRAPPERS.into_iter().find(has_key),
         skip: vec![false; pickle.len()],
         path: Vec::new(),
         tensors: Vec::new(),
-        uses: HashMap::new(),
+        names: Names::default(),
         visits: 0,
         name_bytes: 0,
     };
@@ -88,8 +133,7 @@ struct Search<'a> {
     skip: Vec<bool>,
     path: Vec<Key<'a>>,
     tensors: Vec<Tensor>,
-    /// How often each name has come up.
-    uses: HashMap<String, usize>,
+    names: Names,
     visits: usize,
     name_bytes: usize,
 }
@@ -158,6 +202,14 @@ impl<'a> Search<'a> {
             (Some("_rebuild_parameter" | "_rebuild_parameter_with_state"), Some(&[data, ..])) => {
                 self.visit(data, Key::Unnamed)
             }
+            // Python 2 pickled an ordered dictionary as a call with a list of pairs.
+            (None, Some(&[pairs])) if callee == Some(("collections", "OrderedDict")) => {
+                for &pair in pickle.list(pairs).unwrap_or_default() {
+                    self.visits += 1;
+                    self.visit_entries(pickle.list(pair).unwrap_or_default())?;
+                }
+                self.visit_entries(&call.entries)
+            }
             _ => {
                 self.visit_entries(&call.entries)?;
                 self.visit_items(&call.items)?;
@@ -175,7 +227,7 @@ impl<'a> Search<'a> {
         let name = self.name()?;
         let (type_name, offset, layout) = (self.describe(arguments, dtype))
             .map_err(|reason| format!("tensor {} {reason}", brief(&name)))?;
-        self.tensors.push(Tensor { name, type_name, part: 0, offset, layout });
+        self.tensors.push(Tensor::new(name, type_name, offset, layout));
         Ok(())
     }
 
@@ -197,8 +249,7 @@ impl<'a> Search<'a> {
         }
         let name = if keys.is_empty() { "tensor".to_owned() } else { keys.join(".") };
         // {"a": {"b": x}, "a.b": y} gives one name twice.
-        let uses = self.uses.entry(name.clone()).and_modify(|uses| *uses += 1).or_insert(1);
-        Ok(if *uses == 1 { name } else { format!("{name}#{uses}") })
+        Ok(self.names.unique(name))
     }
 
     fn describe(
@@ -214,10 +265,6 @@ impl<'a> Search<'a> {
         };
         let Some(&[_, class, key, ..]) = pickle.list(storage) else { return Err(MALFORMED.into()) };
         let (_, torch_name) = pickle.global(dtype.unwrap_or(class)).ok_or(MALFORMED)?;
-        let Some(&(_, dtype, type_name)) = TYPES.iter().find(|(name, ..)| *name == torch_name)
-        else {
-            return Err(format!("has the unknown dtype `{}`", brief(torch_name)));
-        };
         // No entry of a zip file has a longer name, and hashing one for each tensor would be slow.
         let key = pickle.text(key).filter(|key| key.len() < 256).ok_or(MALFORMED)?;
         let storage = (self.storages.get(key))
@@ -225,22 +272,11 @@ impl<'a> Search<'a> {
         let sizes = |id| -> Option<Vec<usize>> {
             pickle.list(id)?.iter().take(MAX_AXES + 1).map(|&id| pickle.size(id)).collect()
         };
-        let (Some(mut first), Some(mut shape), Some(mut strides)) =
+        let (Some(first), Some(shape), Some(strides)) =
             (pickle.size(first), sizes(shape), sizes(strides))
         else {
             return Err("has a shape, stride or offset that is negative or overflows".to_owned());
         };
-        if type_name == Some(C128) {
-            strides.iter_mut().chain([&mut first]).for_each(|n| *n = n.saturating_mul(2));
-            shape.push(2);
-            strides.push(1);
-        }
-        let layout = Layout::new(dtype, shape, Some(strides))?;
-        let from = if layout.count == 0 { 0 } else { first.saturating_mul(dtype.size()) };
-        let (to, len) = (from.saturating_add(layout.extent), storage.len());
-        if to > len {
-            return Err(format!("has offsets {from}..{to}, past the {len} bytes of its storage"));
-        }
-        Ok((type_name.unwrap_or(dtype.name()), storage.start + from, layout))
+        view(torch_name, storage, first, shape, strides)
     }
 }

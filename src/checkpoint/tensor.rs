@@ -1,11 +1,12 @@
 //! A tensor as a file describes it, and the limits that keep such descriptions harmless.
 
-use std::borrow::Cow;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::ops::Range;
 
 use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
 
+use super::format::Unreadable;
 use crate::dtype::DType;
 use crate::region::Region;
 
@@ -27,9 +28,60 @@ pub(crate) struct Tensor {
 }
 
 impl Tensor {
+    /// A tensor in the first file.
+    pub(super) fn new(
+        name: String,
+        type_name: &'static str,
+        offset: usize,
+        layout: Layout,
+    ) -> Self {
+        // An empty one lies nowhere, and formats give it any offset.
+        Self {
+            name,
+            type_name,
+            part: 0,
+            offset: if layout.count == 0 { 0 } else { offset },
+            layout,
+        }
+    }
+
+    /// Fails unless it lies in a file of `len` bytes.
+    pub(super) fn check_inside(&self, len: usize) -> Result<(), Unreadable> {
+        match self.offset.saturating_add(self.layout.extent) {
+            end if end > len => Err(Unreadable::Truncated(format!(
+                "truncated: tensor {} ends at byte {end}, the file at {len}",
+                brief(&self.name)
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     /// Its bytes in the file, from the first element to the end of the last.
     pub fn extent(&self) -> Range<usize> {
         self.offset..self.offset + self.layout.extent
+    }
+}
+
+/// Strides let a few bytes stand for any number of elements. Tied tensors are read only once.
+pub(super) fn check_expansion(tensors: &[Tensor], file_len: usize) -> Result<(), String> {
+    let views: HashSet<_> = tensors.iter().map(|tensor| (tensor.offset, &tensor.layout)).collect();
+    match views.iter().fold(0usize, |sum, (_, layout)| sum.saturating_add(layout.bytes())) {
+        bytes if bytes > 4 * file_len + (128 << 20) => {
+            Err(format!("its views expand {file_len} bytes to {bytes}; save contiguous copies"))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// How often each name has come up, in a format that lets names repeat.
+#[derive(Default)]
+pub(super) struct Names(HashMap<String, usize>);
+
+impl Names {
+    /// `name` the first time, and then `name#2` and so on.
+    pub fn unique(&mut self, name: String) -> String {
+        let uses = self.0.entry(name.clone()).and_modify(|uses| *uses += 1).or_insert(1);
+        if *uses == 1 { name } else { format!("{name}#{uses}") }
     }
 }
 
@@ -77,6 +129,11 @@ impl Layout {
         Ok(Self { dtype, shape, strides, count, extent })
     }
 
+    /// A flat list of bytes, for types whose elements are not whole bytes.
+    pub fn of_bytes(len: usize) -> Result<Self, String> {
+        Self::new(DType::U8, vec![len], None)
+    }
+
     /// The size of a copy.
     pub fn bytes(&self) -> usize {
         self.count * self.dtype.size()
@@ -107,18 +164,6 @@ impl Layout {
     /// The tensor with its first element at address 0, to turn indices into offsets and back.
     pub fn at_zero(&self) -> Region {
         self.region("", std::ptr::null_mut())
-    }
-
-    /// The elements in row-major order, given the bytes of the extent.
-    pub fn gather<'a>(&self, extent: &'a [u8]) -> Cow<'a, [u8]> {
-        if self.is_row_major() {
-            return Cow::Borrowed(extent);
-        }
-        let (map, size) = (self.at_zero(), self.dtype.size());
-        (0..self.count)
-            .flat_map(|index| &extent[map.address_of(index)..][..size])
-            .copied()
-            .collect()
     }
 }
 
@@ -173,17 +218,15 @@ mod tests {
     }
 
     #[test]
-    fn views_are_told_apart_and_gathered_in_row_major_order() {
-        let bytes = [0, 1, 2, 3, 4, 5];
-        for (view, row_major, dense, elements) in [
-            (layout(&[2, 1, 3], &[3, 99, 1]), true, true, &[0, 1, 2, 3, 4, 5][..]),
-            (layout(&[3, 2], &[1, 3]), false, true, &[0, 3, 1, 4, 2, 5]),
-            (layout(&[2, 2], &[3, 2]), false, false, &[0, 2, 3, 5]),
-            (layout(&[2, 2], &[0, 1]), false, false, &[0, 1, 0, 1]),
-            (layout(&[0, 2], &[7, 7]), true, true, &[]),
+    fn views_are_told_apart() {
+        for (view, row_major, dense) in [
+            (layout(&[2, 1, 3], &[3, 99, 1]), true, true),
+            (layout(&[3, 2], &[1, 3]), false, true),
+            (layout(&[2, 2], &[3, 2]), false, false),
+            (layout(&[2, 2], &[0, 1]), false, false),
+            (layout(&[0, 2], &[7, 7]), true, true),
         ] {
             assert_eq!((view.is_row_major(), view.is_dense()), (row_major, dense), "{view:?}");
-            assert_eq!(*view.gather(&bytes[..view.extent]), *elements);
         }
     }
 }

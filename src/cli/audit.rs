@@ -16,7 +16,7 @@ use crate::text::{counted, printable};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// A safetensors or PyTorch file, an index of shards, or their folder
+    /// A safetensors, PyTorch, GGUF or ONNX file, an index of shards, or their folder
     file: PathBuf,
     /// The z-score over which a value is an outlier
     #[arg(long, value_name = "Z", default_value_t = Config::default().threshold)]
@@ -41,8 +41,12 @@ pub(super) fn run(args: Args, out: &Output) -> Result<Outcome> {
     let checkpoint = Checkpoint::open(&args.file)?;
     let outputs = args.repair.start(|path, force| checkpoint.outputs(path, force))?;
     let len = checkpoint.len();
-    let tensors =
-        output::with_bytes("Auditing", len, |done| audit::audit(&checkpoint, args.threshold, done));
+    let all: Vec<_> = checkpoint.tensors.iter().collect();
+    let tensors = output::with_bytes("Auditing", len, |done| {
+        audit::audit(&checkpoint, &all, args.threshold, done)
+    })?;
+    let failed_checksums = audit::failed_checksums(&checkpoint)?;
+    checkpoint.check_unchanged()?;
     if let Some(outputs) = outputs {
         output::with_bytes("Writing", len, |done| {
             audit::repair(&checkpoint, &tensors, outputs, done)
@@ -53,7 +57,7 @@ pub(super) fn run(args: Args, out: &Output) -> Result<Outcome> {
         tensors: &tensors,
         suspect_count: tensors.iter().map(|tensor| tensor.suspects).sum(),
         suspects: tensors.iter().flat_map(|tensor| &tensor.listed).collect(),
-        failed_checksums: audit::failed_checksums(&checkpoint),
+        failed_checksums,
         output: args.repair.name(),
     };
     out.result(&document, || document.text())?;

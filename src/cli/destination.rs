@@ -9,7 +9,7 @@ pub(super) struct Repair {
     /// Write a repaired copy to OUT; the input is never changed
     #[arg(long, requires = "output")]
     repair: bool,
-    /// The repaired copy: a file, or a folder for a sharded checkpoint
+    /// The repaired copy: a file, or a folder for a checkpoint of several
     #[arg(short, long, value_name = "OUT", requires = "repair")]
     output: Option<PathBuf>,
     /// Replace OUT if it exists

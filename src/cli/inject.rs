@@ -16,7 +16,7 @@ const ROWS: usize = 20;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// A safetensors or PyTorch file, an index of shards, or their folder
+    /// A safetensors, PyTorch, GGUF or ONNX file, an index of shards, or their folder
     file: PathBuf,
     /// flips=N, ber=RATE, at=TENSOR[INDEX], burst=BYTES or wipe=BYTES, and after commas any of
     /// bits=30|sign|exponent|mantissa, tensors=PATTERN and stuck=0|1
@@ -25,8 +25,8 @@ pub(super) struct Args {
     /// The same seed gives the same damage
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
-    /// The damaged copy: a file, or a folder for a sharded checkpoint. The list of faults goes
-    /// to OUT.faults.json
+    /// The damaged copy: a file, or a folder for a checkpoint of several. The list of faults
+    /// goes to OUT.faults.json
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
     /// Replace OUT and its list if they exist
@@ -57,11 +57,11 @@ pub(super) fn run(args: Args, out: &Output) -> Result<Outcome> {
     let injection = output::with_bytes("Writing", checkpoint.len(), |done| {
         inject::inject(&checkpoint, &fault, args.seed, &mut outputs, done)
     })?;
-    let mut crc = crc32fast::Hasher::new();
-    checkpoint.parts.iter().for_each(|part| crc.update(&part.bytes));
+    let mut inputs = checkpoint.parts.iter().map(|part| &part.input);
+    let crc = inputs.try_fold(0, |crc, input| input.crc(crc, 0..input.len()))?;
     let list = FaultList {
         source: &args.file.to_string_lossy(),
-        source_crc32: format!("{:08x}", crc.finalize()),
+        source_crc32: format!("{crc:08x}"),
         fault: &args.fault,
         seed: args.seed,
         injected: injection.flipped_bits(),

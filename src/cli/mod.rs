@@ -54,9 +54,9 @@ enum Command {
     Run(run::Args),
     /// Look for flipped values in a checkpoint, with no reference to compare it with
     Audit(audit::Args),
-    /// Write FILE.bitmend, with which a checkpoint can be verified and repaired
+    /// Write FILE.bitmend, with which a file or a folder can be verified and repaired
     Seal(seal::Args),
-    /// Compare a checkpoint with its seal, and restore it byte for byte
+    /// Compare a file or a folder with its seal, and restore it byte for byte
     Verify(verify::Args),
     /// Write a damaged copy of a checkpoint, and the list of its faults
     Inject(inject::Args),

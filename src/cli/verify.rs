@@ -1,5 +1,6 @@
 //! `bitmend verify`: compares a checkpoint with its seal, and restores it byte for byte.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use serde::Serialize;
@@ -8,7 +9,7 @@ use super::Outcome;
 use super::destination::Repair;
 use super::output::{self, Output, Table};
 use crate::checkpoint::sidecar;
-use crate::checkpoint::sidecar::verify::{Difference, SealFile, Sealed};
+use crate::checkpoint::sidecar::verify::{Difference, Sealed};
 use crate::error::{Error, Result};
 use crate::text::{counted, printable};
 
@@ -17,9 +18,9 @@ const ROWS: usize = 40;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// The sealed file, or the index or folder of sealed shards
+    /// The sealed file or folder
     file: PathBuf,
-    /// The seal [default: FILE.bitmend]
+    /// The seal [default: FILE.bitmend, or the one in the folder]
     #[arg(long)]
     seal: Option<PathBuf>,
     #[command(flatten)]
@@ -34,6 +35,10 @@ struct Document<'a> {
     wrong_bytes: usize,
     lost_bytes: usize,
     damage: &'a [Difference],
+    changed: BTreeSet<&'a String>,
+    missing: &'a [String],
+    new: &'a [String],
+    left_out: &'a [String],
     seal_damaged: bool,
     output: Option<String>,
 }
@@ -41,8 +46,7 @@ struct Document<'a> {
 pub(super) fn run(args: Args, out: &Output) -> Result<Outcome> {
     std::fs::metadata(&args.file).map_err(|error| Error::file(&args.file, error))?;
     let seal_path = args.seal.map_or_else(|| sidecar::find(&args.file), Ok)?;
-    let seal = SealFile::open(&seal_path)?;
-    let sealed = Sealed::open(&args.file, &seal, args.repair.name().is_some())?;
+    let sealed = Sealed::open(&args.file, &seal_path, args.repair.name().is_some())?;
     let outputs = args.repair.start(|path, force| sealed.outputs(path, force))?;
     let verdict = output::with_bytes("Verifying", sealed.len(), |done| sealed.verify(done))?;
     let repairable = verdict.lost_bytes() == 0;
@@ -51,13 +55,19 @@ pub(super) fn run(args: Args, out: &Output) -> Result<Outcome> {
             sealed.restore(&verdict, outputs, done)
         })?;
     }
+    let mut changed: BTreeSet<_> = verdict.differences.iter().map(|damage| &damage.file).collect();
+    sealed.missing.iter().for_each(|name| _ = changed.remove(name));
     let document = Document {
-        intact: verdict.differences.is_empty(),
+        intact: changed.is_empty() && sealed.missing.is_empty() && sealed.new.is_empty(),
         repairable,
         bytes: sealed.len(),
         wrong_bytes: verdict.differences.iter().filter_map(|damage| damage.wrong_bytes).sum(),
         lost_bytes: verdict.lost_bytes(),
         damage: &verdict.differences,
+        changed,
+        missing: &sealed.missing,
+        new: &sealed.new,
+        left_out: &sealed.left_out,
         seal_damaged: sealed.seal_is_damaged(),
         output: args.repair.name().filter(|_| repairable),
     };
@@ -72,19 +82,34 @@ pub(super) fn run(args: Args, out: &Output) -> Result<Outcome> {
     Ok(if document.intact || document.output.is_some() { Outcome::Done } else { Outcome::Damaged })
 }
 
+/// The line that names the files of a folder which a seal does not cover, if there are any.
+pub(super) fn left_out_note(names: &[String]) -> String {
+    listed("Left out", names)
+        .map(|line| line + " `bitmend seal --all` covers a whole folder.")
+        .unwrap_or_default()
+}
+
+fn listed(label: &str, names: &[String]) -> Option<String> {
+    let mut shown: Vec<String> = names.iter().take(ROWS).map(|name| printable(name)).collect();
+    shown.extend((names.len() > ROWS).then(|| format!("and {} more", names.len() - ROWS)));
+    (!names.is_empty()).then(|| format!("{label}: {}.", shown.join(", ")))
+}
+
 impl Document<'_> {
     fn text(&self) -> String {
-        let (size, path) =
-            (output::bytes(self.bytes as u64), self.output.as_deref().map(printable));
-        if self.intact {
-            let copy =
-                path.map(|path| format!(" {path} is an unchanged copy.")).unwrap_or_default();
-            return format!("Intact: all {size} match the seal.{copy}");
-        }
-        let mut rows: Vec<_> = self.damage.iter().collect();
+        let parts = [self.table(), listed("Missing", self.missing), listed("New", self.new)];
+        let lines =
+            parts.into_iter().flatten().chain([self.verdict(), left_out_note(self.left_out)]);
+        lines.collect::<Vec<_>>().join("\n")
+    }
+
+    /// The damage in files that are there.
+    fn table(&self) -> Option<String> {
+        let mut rows: Vec<_> =
+            self.damage.iter().filter(|d| self.changed.contains(&d.file)).collect();
         rows.sort_by_key(|damage| damage.wrong_bytes.is_some());
         let mut table = Table::new(["file", "tensor", "bytes", "damage"]);
-        for Difference { file, tensor, offset, len, wrong_bytes } in rows.into_iter().take(ROWS) {
+        for Difference { file, tensor, offset, len, wrong_bytes } in rows.iter().take(ROWS) {
             table.row([
                 file.clone(),
                 tensor.clone().unwrap_or_else(|| "(header or other bytes)".to_owned()),
@@ -92,17 +117,35 @@ impl Document<'_> {
                 wrong_bytes.map_or("beyond repair".to_owned(), |n| counted(n, "wrong byte")),
             ]);
         }
-        if self.damage.len() > ROWS {
-            table.row([format!("and {} more", self.damage.len() - ROWS)]);
+        if rows.len() > ROWS {
+            table.row([format!("and {} more", rows.len() - ROWS)]);
         }
-        let (wrong, lost) =
-            (counted(self.wrong_bytes, "wrong byte"), output::bytes(self.lost_bytes as u64));
-        let verdict = match path {
-            Some(path) => format!("Repaired {wrong}: {path} is byte for byte what was sealed."),
+        (!rows.is_empty()).then(|| table.to_string())
+    }
+
+    fn verdict(&self) -> String {
+        let [size, lost] = [self.bytes, self.lost_bytes].map(|len| output::bytes(len as u64));
+        let wrong = counted(self.wrong_bytes, "wrong byte");
+        let only_new = self.changed.is_empty() && self.missing.is_empty();
+        let new = counted(self.new.len(), "new file");
+        let without =
+            if self.new.is_empty() { String::new() } else { format!(", without the {new}") };
+        match self.output.as_deref().map(printable) {
+            Some(path) if self.intact => {
+                format!("Intact: all {size} match the seal. {path} is an unchanged copy.")
+            }
+            None if self.intact => format!("Intact: all {size} match the seal."),
+            Some(path) => {
+                format!("Repaired {wrong}: {path} is byte for byte what was sealed{without}.")
+            }
+            None if only_new => format!(
+                "The sealed files are unchanged, but the seal does not cover the {new}. Remove what \
+                 does not belong, or seal the folder again."
+            ),
             None if self.repairable => {
                 format!("Damaged: {wrong}. --repair -o OUT restores all of it.")
             }
-            None if self.lost_bytes > self.bytes / 2 => {
+            None if self.lost_bytes > self.bytes / 2 && self.missing.is_empty() => {
                 format!(
                     "{lost} of {size} differ from the seal, which is probably that of another model."
                 )
@@ -110,7 +153,6 @@ impl Document<'_> {
             None => {
                 format!("Damaged beyond repair in {lost}; nothing was written. Get another copy.")
             }
-        };
-        format!("{table}\n{verdict}")
+        }
     }
 }

@@ -4,11 +4,14 @@
 mod decode;
 mod digest;
 mod encode;
+mod fast;
 mod field;
+pub(crate) mod parity;
 
 pub(crate) use decode::{Codeword, mend};
 pub(crate) use digest::{Keys, mix};
-pub(crate) use encode::{encode, encode_plainly};
+pub(crate) use encode::encode_plainly;
+pub(crate) use fast::{Lanes, encode, encode_with};
 
 /// The unit of scanning and of repair. A span's last tile may be shorter.
 pub(crate) const TILE_BYTES: usize = 16 * 1024;

@@ -21,7 +21,7 @@ const LINE_PERIOD: Duration = Duration::from_secs(10);
 /// One line for the operator's log.
 #[derive(Debug, Clone)]
 pub struct Line {
-    /// `repair`, `recurring` or `unrecoverable`.
+    /// `repair`, `recurring`, `unrecoverable` or `seal`.
     pub kind: &'static str,
     /// The whole message.
     pub text: String,
@@ -30,7 +30,7 @@ pub struct Line {
 impl Line {
     pub(super) fn trace(&self) {
         let Self { kind, text } = self;
-        if *kind == "repair" {
+        if matches!(*kind, "repair" | "seal") {
             tracing::warn!(target: "bitmend", kind, "{text}");
         } else {
             tracing::error!(target: "bitmend", kind, "{text}");

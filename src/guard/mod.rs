@@ -116,13 +116,16 @@ impl Guard {
     pub(crate) unsafe fn without_scrubber(regions: Vec<Region>, config: Config) -> Result<Self> {
         config.validate()?;
         // SAFETY: passed on from the caller.
-        let mut loaded = unsafe { sidecar::load::restore(&regions, &config)? };
+        let sidecar::load::Restored { report: mut loaded, warnings, .. } =
+            unsafe { sidecar::load::restore(&regions, &config)? };
         let mut state = State::default();
         state.stats.repaired = loaded.repaired;
         // SAFETY: passed on from the caller.
         unsafe { state.reseal(regions, &config, Vec::new())? };
         let guard = Self { config, state: Arc::new(Mutex::new(state)), scrubber: Mutex::default() };
         guard.announce(guard.state(), &mut loaded);
+        let lines: Vec<_> = warnings.into_iter().map(|text| Line { kind: "seal", text }).collect();
+        guard.tell(&Report::CLEAN, &lines);
         Ok(guard)
     }
 

@@ -61,6 +61,15 @@ impl Bounds {
         }
     }
 
+    /// The values that are of ordinary size, whatever lies beside them: a tensor with dead channels
+    /// is mostly near zero, and its live ones are no damage. A flip of the top exponent bit
+    /// multiplies by 2¹²⁸ or more, but in f16 only by 2¹⁶, so there the limit is lower.
+    pub fn ordinary(float: Float) -> Self {
+        let largest = float.near(if float == Float::F16 { 256.0 } else { 65_536.0 }) - 1;
+        let (low, high) = (float.rank(largest | float.sign()), float.rank(largest));
+        Self { float, low, high, median: 0, exponent: 0, allowed: 0 }
+    }
+
     /// The bounds for live statistics `now`, of a tensor that was sealed with `self`.
     pub fn live(&self, now: &Summary, threshold: f64) -> Self {
         if now.finite == 0 {

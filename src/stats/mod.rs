@@ -2,11 +2,14 @@
 
 mod bounds;
 mod float;
+mod radix;
 mod select;
+mod values;
 
 pub(crate) use bounds::Bounds;
 pub(crate) use float::Float;
-pub(crate) use select::summarise;
+pub(crate) use select::{summarise, summarise_values};
+pub(crate) use values::Values;
 
 /// A value past the threshold is a suspect if it is this many times the largest one inside it.
 const SUSPECT_RATIO: f64 = 256.0;
@@ -31,6 +34,17 @@ pub(crate) struct Summary {
 }
 
 impl Summary {
+    /// Counts values that are NaN or infinite.
+    fn count_special(&mut self, float: Float, bits: u64, count: u64) {
+        if float.is_nan(bits) {
+            self.nan += count;
+        } else if bits == float.infinity() {
+            self.positive_inf += count;
+        } else {
+            self.negative_inf += count;
+        }
+    }
+
     /// The robust z-score of `bits`. It is infinite for NaN and Inf, and off the median if MAD is 0.
     pub fn z(&self, float: Float, bits: u64) -> f64 {
         let distance = (float.value(bits) - float.value(self.median)).abs();
@@ -49,8 +63,11 @@ impl Summary {
         if float.is_nan(bits) {
             true
         } else if !float.is_finite(bits) {
-            // Masks hold infinities by the row; a flip makes one.
-            self.positive_inf + self.negative_inf == 1
+            // Masks hold infinities by the row, and a trainer's best loss starts as one with no
+            // value beside it. A flip makes one among finite values.
+            self.positive_inf + self.negative_inf == 1 && self.finite > 0
+        } else if Bounds::ordinary(float).contains(bits) {
+            false
         } else {
             let ratio = if self.mad == 0 { SUSPECT_RATIO_WITHOUT_SPREAD } else { SUSPECT_RATIO };
             // Beside nothing but zeros, as in a mask, no magnitude is out of scale.

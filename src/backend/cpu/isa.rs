@@ -1,10 +1,14 @@
 //! Chooses an instruction set at run time, and builds the vector loops once for each.
 
+#[cfg(all(target_arch = "aarch64", target_endian = "little"))]
+use std::arch::aarch64::uint64x2_t;
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::{__m256i, __m512i};
 use std::fmt;
 
 use super::vector;
 use crate::backend::host::{Abreast, STREAMS};
-use crate::code::Keys;
+use crate::code::{self, Check, Keys};
 use crate::error::{Error, Result};
 use crate::stats::Bounds;
 
@@ -27,7 +31,9 @@ impl Isa {
         match self {
             #[cfg(target_arch = "x86_64")]
             Self::Avx512 => {
-                is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw")
+                is_x86_feature_detected!("avx512f")
+                    && is_x86_feature_detected!("avx512bw")
+                    && is_x86_feature_detected!("avx512vl")
             }
             #[cfg(target_arch = "x86_64")]
             Self::Avx2 => is_x86_feature_detected!("avx2"),
@@ -61,11 +67,12 @@ pub(crate) struct Vectors {
     weigh_abreast: unsafe fn(&Keys, Abreast) -> [u64; STREAMS],
     contains: unsafe fn(&Bounds, &[u8]) -> bool,
     read: unsafe fn(&[u8]) -> u64,
+    encode: unsafe fn(&[u8], u64) -> Check,
 }
 
 /// Inlines the loops into functions that may use the named features.
 macro_rules! vectors {
-    ($sums:ty $(, $features:literal)?) => {{
+    ($sums:ty, $encode:expr $(, $features:literal)?) => {{
         $(#[target_feature(enable = $features)])?
         unsafe fn weigh(keys: &Keys, tile: &[u8]) -> u64 {
             // SAFETY: the caller has checked for the features that these sums need.
@@ -84,23 +91,36 @@ macro_rules! vectors {
         unsafe fn read(tile: &[u8]) -> u64 {
             vector::read(tile)
         }
-        Vectors { weigh, weigh_abreast, contains, read }
+        $(#[target_feature(enable = $features)])?
+        unsafe fn encode(tile: &[u8], digest: u64) -> Check {
+            #[allow(unused_unsafe, reason = "the portable encoder is safe")]
+            // SAFETY: as above.
+            unsafe { $encode(tile, digest) }
+        }
+        Vectors { weigh, weigh_abreast, contains, read, encode }
     }};
 }
 
 impl Vectors {
+    /// Those of [`Isa::best`].
+    pub fn best() -> Self {
+        Self::new(Isa::best()).expect("the best instruction set is an available one")
+    }
+
     pub fn new(isa: Isa) -> Result<Self> {
         if !isa.is_available() {
             return Err(Error::Device(format!("this CPU has no {isa}")));
         }
         Ok(match isa {
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512 => vectors!(std::arch::x86_64::__m512i, "avx512f,avx512bw"),
+            Isa::Avx512 => {
+                vectors!(__m512i, code::encode_with::<__m512i>, "avx512f,avx512bw,avx512vl")
+            }
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2 => vectors!(std::arch::x86_64::__m256i, "avx2"),
+            Isa::Avx2 => vectors!(__m256i, code::encode_with::<__m256i>, "avx2"),
             #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
-            Isa::Neon => vectors!([std::arch::aarch64::uint64x2_t; 2], "neon"),
-            _ => vectors!(u64),
+            Isa::Neon => vectors!([uint64x2_t; 2], code::encode_with::<uint64x2_t>, "neon"),
+            _ => vectors!(u64, code::encode),
         })
     }
 
@@ -122,9 +142,43 @@ impl Vectors {
         unsafe { (self.contains)(bounds, tile) }
     }
 
+    /// The check words of a tile and its digest.
+    pub fn encode(&self, tile: &[u8], digest: u64) -> Check {
+        // SAFETY: `new` has checked for the instruction set.
+        unsafe { (self.encode)(tile, digest) }
+    }
+
     /// The XOR of a tile's 64-bit words.
     pub fn read(&self, tile: &[u8]) -> u64 {
         // SAFETY: `new` has checked for the instruction set.
         unsafe { (self.read)(tile) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{Rng, SeedableRng};
+    use rand_chacha::ChaCha8Rng;
+
+    use super::*;
+    use crate::code::TILE_BYTES;
+
+    #[test]
+    fn every_encoder_equals_the_long_division_at_any_length_and_alignment() {
+        let mut rng = ChaCha8Rng::seed_from_u64(0);
+        let bytes: Vec<u8> = (0..TILE_BYTES + 64).map(|_| rng.random()).collect();
+        let edges = (6..=14).flat_map(|bits| (1 << bits) - 5..(1 << bits) + 5);
+        let random: Vec<usize> = (0..30).map(|_| rng.random_range(0..TILE_BYTES)).collect();
+        for len in (0..20).chain(edges).chain(random).filter(|&len| len <= TILE_BYTES) {
+            let (tile, digest) = (&bytes[len % 61..][..len], rng.random());
+            let expected = code::encode_plainly(tile, digest);
+            for isa in Isa::ALL.into_iter().filter(|isa| isa.is_available()) {
+                assert_eq!(
+                    Vectors::new(isa).unwrap().encode(tile, digest),
+                    expected,
+                    "{isa} {len}"
+                );
+            }
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 mod crew;
 mod isa;
+mod lanes;
 mod team;
 mod vector;
 
@@ -12,7 +13,7 @@ pub(crate) use team::Team;
 use std::sync::atomic::AtomicU64;
 
 use super::host::{Abreast, Kernels, STREAMS};
-use crate::code::{self, Check, Keys};
+use crate::code::{Check, Keys};
 use crate::error::Result;
 use crate::parallel;
 use crate::stats::{self, Bounds, Float, Summary};
@@ -51,7 +52,7 @@ impl Kernels for Cpu {
     }
 
     fn encode(&self, tile: &[u8], digest: u64) -> Check {
-        code::encode(tile, digest)
+        self.vectors.encode(tile, digest)
     }
 
     fn summarise(&self, float: Float, runs: &[&[u8]]) -> Summary {

@@ -1,31 +1,11 @@
 //! Tier 2: the stripe parity, which rebuilds tiles that are beyond their own code.
 
-use super::store::Tile;
 use super::{Host, Kernels};
 use crate::backend::Findings;
-use crate::code::TILE_BYTES;
-use crate::error::Result;
+use crate::code::parity::{self, LostTiles, xor};
+use crate::code::{Keys, TILE_BYTES};
+use crate::error::{Error, Result};
 use crate::report::Tier;
-
-fn xor(target: &mut [u8], source: &[u8]) {
-    target.iter_mut().zip(source).for_each(|(target, source)| *target ^= source);
-}
-
-/// XORs `bytes`, which stand where `tile` does, into their places in a stripe.
-fn fold_in(stripe: &mut [u8], tile: &Tile, bytes: &[u8]) {
-    let (wrapped, straight) =
-        stripe.split_at_mut((tile.descriptor.position + tile.offset) % stripe.len());
-    let (head, tail) = bytes.split_at(bytes.len().min(straight.len()));
-    xor(straight, head);
-    xor(wrapped, tail);
-}
-
-/// `bytes`, which stand where `tile` does, XORed with their places in a stripe.
-fn folded_out(stripe: &[u8], tile: &Tile, bytes: &[u8]) -> Vec<u8> {
-    let (wrapped, straight) =
-        stripe.split_at((tile.descriptor.position + tile.offset) % stripe.len());
-    bytes.iter().zip(straight.iter().chain(wrapped)).map(|(byte, other)| byte ^ other).collect()
-}
 
 impl<K: Kernels> Host<K> {
     /// The parity of the weights as they are now.
@@ -54,30 +34,49 @@ impl<K: Kernels> Host<K> {
         // The XOR of all that is wrong in each place of a stripe, the parity's own damage included.
         let mut errors = self.stripes()?;
         xor(&mut errors, self.vouch(self.store.span_bytes(self.layout.spans.len()))?);
-        // A tile that shares places with another lost one gets that one's errors instead of its
-        // own. The tile code may still mend those, and then the other is alone in the next round.
-        loop {
-            let lost: Vec<usize> = findings.lost.keys().copied().collect();
-            for &number in &lost {
-                let tile = self.vouch(self.store.tile(number))?;
-                let found = tile.bytes().to_vec();
-                let candidate = folded_out(&errors, &tile, &found);
-                // Once all weights are confirmed, their parity needs no digest to vouch for it.
-                let only_parity = findings.lost.range(..self.layout.tiles).next().is_none();
-                let sealed = match self.confirm(&keys, &tile, &candidate) {
-                    Some(sealed) => sealed,
-                    None if only_parity => self.sealed(&keys, &tile, candidate),
-                    None => continue,
-                };
-                if self.restore(&keys, &tile, &found, &sealed, Some(Tier::Parity), findings) {
-                    fold_in(&mut errors, &tile, &found);
-                    fold_in(&mut errors, &tile, &sealed.bytes);
-                    findings.lost.remove(&number);
-                }
-            }
-            if findings.lost.len() == lost.len() {
-                return Ok(());
-            }
+        parity::rebuild(&mut errors, &mut Rebuild { host: self, keys: &keys, findings })
+    }
+}
+
+/// The lost tiles of one scan.
+struct Rebuild<'a, K> {
+    host: &'a Host<K>,
+    keys: &'a Keys,
+    findings: &'a mut Findings,
+}
+
+impl<K: Kernels> LostTiles for Rebuild<'_, K> {
+    type Tile = usize;
+    type Error = Error;
+
+    fn lost(&self) -> Vec<usize> {
+        self.findings.lost.keys().copied().collect()
+    }
+
+    fn read(&mut self, number: usize) -> Result<(usize, Vec<u8>)> {
+        let tile = self.host.vouch(self.host.store.tile(number))?;
+        Ok((tile.descriptor.position + tile.offset, tile.bytes().to_vec()))
+    }
+
+    fn confirm(
+        &mut self,
+        number: usize,
+        found: &[u8],
+        candidate: Vec<u8>,
+    ) -> Result<Option<Vec<u8>>> {
+        let Self { host, keys, findings } = self;
+        let tile = host.vouch(host.store.tile(number))?;
+        // Once all weights are confirmed, their parity needs no digest to vouch for it.
+        let only_parity = findings.lost.range(..host.layout.tiles).next().is_none();
+        let sealed = match host.confirm(keys, &tile, &candidate) {
+            Some(sealed) => sealed,
+            None if only_parity => host.sealed(keys, &tile, candidate),
+            None => return Ok(None),
+        };
+        if !host.restore(keys, &tile, found, &sealed, Some(Tier::Parity), findings) {
+            return Ok(None);
         }
+        findings.lost.remove(&number);
+        Ok(Some(sealed.bytes))
     }
 }

@@ -7,17 +7,18 @@ use std::ops::Range;
 use super::container::Seal;
 use super::index::{Kept, Span};
 use crate::checkpoint::Progress;
+use crate::checkpoint::input::{Data, PIECE_BYTES, split};
+use crate::code::parity::{self, LostTiles};
 use crate::code::{TILE_BYTES, mix};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::parallel;
 use crate::report::Tier;
 
 /// Tiles that one job checks.
-const BATCH_TILES: usize = 128;
+const JOB_TILES: usize = 256;
 
-/// Gives the bytes of a span as found, or `None` if they are not at hand. Zeros stand in for any
-/// that are missing at the end.
-pub(super) type Source<'a> = &'a (dyn Fn(usize) -> Result<Option<Cow<'a, [u8]>>> + Sync);
+/// Gives the bytes of a span as found, or `None` if they are not at hand.
+pub(super) type Source<'a> = &'a (dyn Fn(usize) -> Result<Option<Data<'a>>> + Sync);
 
 /// The repair of one tile.
 pub(super) struct Repair {
@@ -56,7 +57,7 @@ impl Findings {
     /// The lost tiles as offsets in the span, neighbours joined.
     pub fn lost_ranges(&self, span: &Span) -> Vec<Range<usize>> {
         let mut ranges: Vec<Range<usize>> = Vec::new();
-        for range in self.lost.iter().map(|&tile| tile_range(span, tile)) {
+        for range in self.lost.iter().map(|&tile| span.bytes_of(tile..tile + 1)) {
             match ranges.last_mut() {
                 Some(last) if last.end == range.start => last.end = range.end,
                 _ => ranges.push(range),
@@ -66,17 +67,12 @@ impl Findings {
     }
 
     /// A tile as found, with the repair that is known for it.
-    fn tile<'a>(&self, span: &Span, bytes: &'a [u8], tile: usize) -> Cow<'a, [u8]> {
-        let range = tile_range(span, tile);
-        let mut found =
-            Cow::Borrowed(&bytes[range.start.min(bytes.len())..range.end.min(bytes.len())]);
-        if found.len() < range.len() {
-            found.to_mut().resize(range.len(), 0);
-        }
+    fn repaired<'a>(&self, tile: usize, found: &'a [u8]) -> Cow<'a, [u8]> {
+        let mut bytes = Cow::Borrowed(found);
         for &(at, byte) in self.repairs.get(&tile).iter().flat_map(|repair| &repair.bytes) {
-            found.to_mut()[usize::from(at)] = byte;
+            bytes.to_mut()[usize::from(at)] = byte;
         }
-        found
+        bytes
     }
 
     /// Lets the sum in the index have the last word: it clears tiles whose records were lost, and
@@ -86,29 +82,23 @@ impl Findings {
             Kept::Coded { sum, .. } if sum == self.sum => self.lost.clear(),
             Kept::Coded { .. } if self.lost.is_empty() => {
                 self.repairs.clear();
-                self.lost.extend(0..span.len.div_ceil(TILE_BYTES));
+                self.lost.extend(span.tiles());
             }
             _ => {}
         }
     }
 }
 
-fn tile_range(span: &Span, tile: usize) -> Range<usize> {
-    tile * TILE_BYTES..span.len.min((tile + 1) * TILE_BYTES)
-}
-
 /// The findings for each span. Spans that are not at hand have none.
 pub(super) fn check(
-    seal: &Seal<'_>,
+    seal: &Seal,
     source: Source<'_>,
     progress: Progress<'_>,
 ) -> Result<Vec<Findings>> {
     let spans = &seal.index.spans;
-    let all = parallel::map(spans.len(), |number| {
-        let found = source(number)?;
-        Ok(found
-            .map(|bytes| check_span(seal, &spans[number], &bytes, progress))
-            .unwrap_or_default())
+    let all = parallel::map(spans.len(), |number| match source(number)? {
+        Some(data) => check_span(seal, &spans[number], &data, progress),
+        None => Ok(Findings::default()),
     });
     let mut all = all.into_iter().collect::<Result<Vec<_>>>()?;
     if !seal.parity.is_empty() && all.iter().any(|findings| !findings.lost.is_empty()) {
@@ -117,106 +107,153 @@ pub(super) fn check(
     Ok(all)
 }
 
-fn check_span(seal: &Seal<'_>, span: &Span, bytes: &[u8], progress: Progress<'_>) -> Findings {
-    let tiles = span.len.div_ceil(TILE_BYTES);
-    let batches = parallel::map(tiles.div_ceil(BATCH_TILES), |batch| {
-        let (mut findings, mut done) = (Findings::default(), 0);
-        for tile in (batch * BATCH_TILES..tiles).take(BATCH_TILES) {
-            let found = findings.tile(span, bytes, tile);
-            let repair = match span.kept {
-                Kept::Verbatim(ref kept) => {
-                    let sealed = &seal.index.unpacked[kept.clone()][tile_range(span, tile)];
-                    Repair::between(&found, sealed, Tier::Code)
-                }
-                Kept::Coded { first_tile, .. } => {
-                    let number = first_tile + tile;
-                    let (sealed, digest) = seal
-                        .coder
-                        .mend(number, &found, &seal.records[number])
-                        .unwrap_or_else(|| {
-                            findings.lost.insert(tile);
-                            (Cow::Borrowed(&found), seal.coder.digest(number, &found))
-                        });
-                    findings.sum = findings.sum.wrapping_add(mix(digest));
-                    match sealed {
-                        Cow::Borrowed(_) => None,
-                        Cow::Owned(sealed) => Repair::between(&found, &sealed, Tier::Code),
-                    }
-                }
-            };
-            findings.repairs.extend(repair.map(|repair| (tile, repair)));
-            done += found.len();
-        }
-        progress(done);
+/// All that can be found without the parity.
+pub(super) fn check_span(
+    seal: &Seal,
+    span: &Span,
+    data: &Data,
+    progress: Progress<'_>,
+) -> Result<Findings> {
+    let jobs: Vec<_> = split(span.tiles(), JOB_TILES).collect();
+    let jobs = parallel::map(jobs.len(), |job| {
+        let findings = check_tiles(seal, span, data, jobs[job].clone());
+        progress(span.bytes_of(jobs[job].clone()).len());
         findings
     });
     let mut findings = Findings::default();
-    for batch in batches {
-        findings.repairs.extend(batch.repairs);
-        findings.lost.extend(batch.lost);
-        findings.sum = findings.sum.wrapping_add(batch.sum);
+    for job in jobs {
+        let job = job?;
+        findings.repairs.extend(job.repairs);
+        findings.lost.extend(job.lost);
+        findings.sum = findings.sum.wrapping_add(job.sum);
     }
     findings.settle(span);
-    findings
+    Ok(findings)
 }
 
-/// XORs the bytes that start at `position` of the striped spans into their parity bytes.
-pub(super) fn xor_into(parity: &mut [u8], position: usize, mut bytes: &[u8]) {
-    let mut column = position % parity.len();
-    while !bytes.is_empty() {
-        let stripe = &mut parity[column..];
-        stripe.iter_mut().zip(bytes).for_each(|(sum, byte)| *sum ^= byte);
-        (bytes, column) = (&bytes[stripe.len().min(bytes.len())..], 0);
+/// Puts some tiles of a span through their digests and their code.
+pub(super) fn check_tiles(
+    seal: &Seal,
+    span: &Span,
+    data: &Data,
+    tiles: Range<usize>,
+) -> Result<Findings> {
+    let records = seal.records(span, tiles.clone())?;
+    let mut findings = Findings::default();
+    each_tile(span, data, tiles.clone(), |tile, found| {
+        let repair = match span.kept {
+            Kept::Verbatim(ref kept) => {
+                let sealed = &seal.index.unpacked[kept.clone()][span.bytes_of(tile..tile + 1)];
+                Repair::between(found, sealed, Tier::Code)
+            }
+            Kept::Coded { first_tile, .. } => {
+                let number = first_tile + tile;
+                let mended = seal.coder.mend(number, found, &records[tile - tiles.start]);
+                let (sealed, digest) = mended.unwrap_or_else(|| {
+                    findings.lost.insert(tile);
+                    (Cow::Borrowed(found), seal.coder.digest(number, found))
+                });
+                findings.sum = findings.sum.wrapping_add(mix(digest));
+                match sealed {
+                    Cow::Borrowed(_) => None,
+                    Cow::Owned(sealed) => Repair::between(found, &sealed, Tier::Code),
+                }
+            }
+        };
+        findings.repairs.extend(repair.map(|repair| (tile, repair)));
+    })?;
+    Ok(findings)
+}
+
+/// Calls `visit` with the number and the bytes of each of these tiles.
+fn each_tile(
+    span: &Span,
+    data: &Data,
+    tiles: Range<usize>,
+    mut visit: impl FnMut(usize, &[u8]),
+) -> Result<()> {
+    let mut buffer = Vec::new();
+    for piece in split(tiles, PIECE_BYTES / TILE_BYTES) {
+        let bytes = data.read(span.bytes_of(piece.clone()), &mut buffer)?;
+        piece.zip(bytes.chunks(TILE_BYTES)).for_each(|(tile, bytes)| visit(tile, bytes));
     }
+    Ok(())
 }
 
 /// Rebuilds lost tiles from the parity.
-fn rebuild(seal: &Seal<'_>, source: Source<'_>, all: &mut [Findings]) -> Result<()> {
-    let striped = || {
-        seal.index.spans.iter().enumerate().filter_map(|(number, span)| match span.kept {
-            Kept::Coded { first_tile, position, .. } => {
-                span.place.map(|_| (number, span, first_tile, position))
-            }
-            Kept::Verbatim(_) => None,
-        })
-    };
-    // With all bytes XORed in again, what is left of the parity is the XOR of the errors.
-    let mut errors = seal.parity.to_vec();
-    for (number, span, _, position) in striped() {
-        let Some(bytes) = source(number)? else { continue };
-        for tile in 0..span.len.div_ceil(TILE_BYTES) {
-            xor_into(
+fn rebuild(seal: &Seal, source: Source<'_>, all: &mut [Findings]) -> Result<()> {
+    let mut errors = seal.read_parity()?;
+    let mut spans = Vec::new();
+    for (number, (span, findings)) in seal.index.spans.iter().zip(all).enumerate() {
+        let (Kept::Coded { first_tile, position, .. }, Some(_)) = (&span.kept, span.place) else {
+            continue;
+        };
+        let Some(data) = source(number)? else { continue };
+        each_tile(span, &data, span.tiles(), |tile, found| {
+            parity::fold_in(
                 &mut errors,
                 position + tile * TILE_BYTES,
-                &all[number].tile(span, &bytes, tile),
+                &findings.repaired(tile, found),
             );
+        })?;
+        if !findings.lost.is_empty() {
+            let (first_tile, position) = (*first_tile, *position);
+            spans.push(Damaged { span, first_tile, position, data, findings });
         }
     }
-    for (number, span, first_tile, position) in striped() {
-        let findings = &mut all[number];
-        if findings.lost.is_empty() {
-            continue;
-        }
-        let Some(bytes) = source(number)? else { continue };
-        let lost: Vec<usize> = findings.lost.iter().copied().collect();
-        let rebuilt = parallel::map(lost.len(), |i| {
-            let (found, number) = (findings.tile(span, &bytes, lost[i]), first_tile + lost[i]);
-            let (before, from) = errors.split_at((position + lost[i] * TILE_BYTES) % errors.len());
-            let errors = from.iter().chain(before).cycle();
-            let candidate: Vec<u8> =
-                found.iter().zip(errors).map(|(byte, error)| byte ^ error).collect();
-            // The tile code takes care of flips in the parity, and its digest confirms the result.
-            let (sealed, digest) = seal.coder.mend(number, &candidate, &seal.records[number])?;
-            let change = mix(digest).wrapping_sub(mix(seal.coder.digest(number, &found)));
-            Some((Repair::between(&found, &sealed, Tier::Parity), change))
-        });
-        for (tile, rebuilt) in lost.into_iter().zip(rebuilt) {
-            let Some((repair, change)) = rebuilt else { continue };
-            findings.lost.remove(&tile);
-            findings.repairs.extend(repair.map(|repair| (tile, repair)));
-            findings.sum = findings.sum.wrapping_add(change);
-        }
-        findings.settle(span);
-    }
+    let mut lost = Rebuild { seal, spans };
+    parity::rebuild(&mut errors, &mut lost)?;
+    lost.spans.iter_mut().for_each(|damaged| damaged.findings.settle(damaged.span));
     Ok(())
+}
+
+/// The spans that have lost tiles and a share in the parity.
+struct Rebuild<'a> {
+    seal: &'a Seal,
+    spans: Vec<Damaged<'a>>,
+}
+
+struct Damaged<'a> {
+    span: &'a Span,
+    first_tile: usize,
+    position: usize,
+    data: Data<'a>,
+    findings: &'a mut Findings,
+}
+
+impl LostTiles for Rebuild<'_> {
+    /// One of `spans`, and a tile of it.
+    type Tile = (usize, usize);
+    type Error = Error;
+
+    fn lost(&self) -> Vec<Self::Tile> {
+        let spans = self.spans.iter().enumerate();
+        spans.flat_map(|(i, span)| span.findings.lost.iter().map(move |&tile| (i, tile))).collect()
+    }
+
+    fn read(&mut self, (number, tile): Self::Tile) -> Result<(usize, Vec<u8>)> {
+        let Damaged { span, position, data, .. } = &self.spans[number];
+        let bytes = span.bytes_of(tile..tile + 1);
+        Ok((position + bytes.start, data.read(bytes, &mut Vec::new())?.to_vec()))
+    }
+
+    fn confirm(
+        &mut self,
+        (number, tile): Self::Tile,
+        found: &[u8],
+        candidate: Vec<u8>,
+    ) -> Result<Option<Vec<u8>>> {
+        let Damaged { span, first_tile, findings, .. } = &mut self.spans[number];
+        let (coder, number) = (&self.seal.coder, *first_tile + tile);
+        // The tile code takes care of flips in the parity, and its digest confirms the result.
+        let record = self.seal.records(span, tile..tile + 1)?[0];
+        let Some((sealed, digest)) = coder.mend(number, &candidate, &record) else {
+            return Ok(None);
+        };
+        findings.lost.remove(&tile);
+        findings.repairs.extend(Repair::between(found, &sealed, Tier::Parity).map(|r| (tile, r)));
+        let change = mix(digest).wrapping_sub(mix(coder.digest(number, found)));
+        findings.sum = findings.sum.wrapping_add(change);
+        Ok(Some(sealed.into_owned()))
+    }
 }

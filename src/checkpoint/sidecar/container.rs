@@ -3,14 +3,20 @@
 //! In order: preamble, tile records, index, parity, perhaps the index again, the preamble twice.
 
 use std::borrow::Cow;
+use std::ops::Range;
+use std::path::Path;
 
-use super::index::{Index, compress};
-use crate::backend::cpu::{Isa, Vectors};
+use super::index::{Index, Kept, Span, compress};
+use crate::backend::cpu::Vectors;
+use crate::checkpoint::Input;
+use crate::checkpoint::input::split;
 use crate::code::{self, CHECK_WORDS, Codeword, Keys, TILE_BYTES};
 use crate::dtype::little_endian;
+use crate::error::{Error, Result};
 
 pub(crate) const MAGIC: &[u8] = b"BITMEND\x1a";
-pub(super) const VERSION: u32 = 1;
+/// The newest version that is read.
+const VERSION: u32 = 2;
 pub(super) const PREAMBLE_BYTES: usize = 64;
 /// A tile's digest and check words.
 pub(super) const RECORD_BYTES: usize = 8 + 4 * CHECK_WORDS;
@@ -20,31 +26,31 @@ pub(super) type Record = [u8; RECORD_BYTES];
 /// The guard's digest and tile code, with a seal's keys.
 pub(super) struct Coder {
     keys: Box<Keys>,
-    vectors: Option<Vectors>,
+    pub vectors: Vectors,
 }
 
 impl Coder {
     pub fn new(seed: u64) -> Self {
-        Self { keys: Box::new(Keys::new(seed)), vectors: Vectors::new(Isa::best()).ok() }
+        Self { keys: Box::new(Keys::new(seed)), vectors: Vectors::best() }
+    }
+
+    /// The part of a digest that does not depend on the tile's place.
+    pub fn weigh(&self, bytes: &[u8]) -> u64 {
+        self.vectors.weigh(&self.keys, bytes)
     }
 
     pub fn digest(&self, tile: usize, bytes: &[u8]) -> u64 {
-        match self.vectors {
-            Some(vectors) => {
-                self.keys.salt(tile, bytes.len()).wrapping_add(vectors.weigh(&self.keys, bytes))
-            }
-            None => self.keys.digest(tile, bytes),
-        }
+        self.keys.salt(tile, bytes.len()).wrapping_add(self.weigh(bytes))
     }
 
     pub fn record(&self, tile: usize, bytes: &[u8]) -> Record {
         let digest = self.digest(tile, bytes);
-        let check = code::encode(bytes, digest).into_iter().flat_map(u32::to_le_bytes);
         let mut record = [0; RECORD_BYTES];
-        record
-            .iter_mut()
-            .zip(digest.to_le_bytes().into_iter().chain(check))
-            .for_each(|(to, byte)| *to = byte);
+        let (first, words) = record.split_at_mut(8);
+        first.copy_from_slice(&digest.to_le_bytes());
+        words.copy_from_slice(
+            self.vectors.encode(bytes, digest).map(u32::to_le_bytes).as_flattened(),
+        );
         record
     }
 
@@ -61,7 +67,7 @@ impl Coder {
         }
         let check = std::array::from_fn(|i| little_endian(&record[8 + 4 * i..][..4]) as u32);
         let found = Codeword { bytes: bytes.to_vec(), digest, check };
-        let mended = code::mend(&self.keys, tile, found, &code::encode(bytes, digest))?;
+        let mended = code::mend(&self.keys, tile, found, &self.vectors.encode(bytes, digest))?;
         Some((mended.bytes.into(), mended.digest))
     }
 
@@ -79,6 +85,7 @@ pub(super) fn digest_in(record: &Record) -> u64 {
 /// What is needed to find the other parts.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Preamble {
+    pub version: u32,
     pub index_copies: usize,
     pub seed: u64,
     pub tiles: usize,
@@ -92,7 +99,8 @@ pub(super) struct Preamble {
 impl Preamble {
     pub fn to_bytes(self) -> Vec<u8> {
         let mut bytes =
-            [MAGIC, &VERSION.to_le_bytes(), &(self.index_copies as u32).to_le_bytes()].concat();
+            [MAGIC, &self.version.to_le_bytes(), &(self.index_copies as u32).to_le_bytes()]
+                .concat();
         let sizes = [self.tiles, self.index_bytes, self.parity_bytes].map(|size| size as u64);
         bytes.extend([self.seed].into_iter().chain(sizes).flat_map(u64::to_le_bytes));
         bytes.extend(self.body_crc.to_le_bytes());
@@ -101,11 +109,12 @@ impl Preamble {
         bytes
     }
 
-    /// The first copy that is whole, or else their bitwise majority.
-    fn read(file: &[u8]) -> Result<Self, String> {
-        let first = file.get(..PREAMBLE_BYTES).ok_or("too short to be a seal, or truncated")?;
-        let [second, third] = [2, 1]
-            .map(|n| &file[file.len().saturating_sub(n * PREAMBLE_BYTES)..][..PREAMBLE_BYTES]);
+    /// The first copy that is whole, or else their bitwise majority, given the start and the end of
+    /// the file.
+    fn read(start: &[u8], end: &[u8]) -> Result<Self, String> {
+        let first = start.get(..PREAMBLE_BYTES).ok_or("too short to be a seal, or truncated")?;
+        let [second, third] =
+            [2, 1].map(|n| &end[end.len().saturating_sub(n * PREAMBLE_BYTES)..][..PREAMBLE_BYTES]);
         let majority: Vec<u8> = (0..PREAMBLE_BYTES)
             .map(|i| first[i] & second[i] | third[i] & (first[i] | second[i]))
             .collect();
@@ -126,7 +135,8 @@ impl Preamble {
                  {VERSION}; upgrade Bitmend"
             )),
             version if version == 0 || whole.is_none() => Err(beyond_repair("preamble")),
-            _ => Ok(Self {
+            version => Ok(Self {
+                version: version as u32,
                 index_copies: field(12, 4) as usize,
                 seed: field(16, 8),
                 tiles: size(24),
@@ -150,56 +160,94 @@ fn beyond_repair(part: &str) -> String {
     format!("the seal's {part} is damaged beyond repair; get another copy of the seal")
 }
 
-/// A seal that has been opened.
-pub(super) struct Seal<'a> {
+/// A seal that has been opened. Its records and its parity stay in the file until they are needed.
+pub(super) struct Seal {
+    pub input: Input,
     pub coder: Coder,
     pub index: Index,
-    pub records: &'a [Record],
-    pub parity: &'a [u8],
+    /// Its place in the file.
+    pub parity: Range<usize>,
     /// True if any byte of the seal itself is not as it was written.
     pub damaged: bool,
 }
 
-impl<'a> Seal<'a> {
-    pub fn parse(file: &'a [u8]) -> Result<Self, String> {
-        let preamble = Preamble::read(file)?;
-        let (len, expected) = (file.len(), preamble.seal_bytes());
+impl Seal {
+    pub fn open(path: &Path) -> Result<Self> {
+        if !path.exists() {
+            return Err(Error::file(path, "there is no such seal; `bitmend seal` makes one"));
+        }
+        Self::read(Input::open(path)?)
+    }
+
+    pub fn read(input: Input) -> Result<Self> {
+        let (len, refuse) = (input.len(), |reason: String| Error::file(&input.path, reason));
+        let start = input.read(0..PREAMBLE_BYTES)?;
+        let end = input.read(len.saturating_sub(2 * PREAMBLE_BYTES)..len)?;
+        let preamble = Preamble::read(&start, &end).map_err(refuse)?;
+        let expected = preamble.seal_bytes();
         if len != expected {
             let what = if len < expected { "truncated" } else { "too long" };
-            return Err(format!(
+            return Err(refuse(format!(
                 "the seal is {what}: it has {len} bytes and should have {expected}"
-            ));
+            )));
         }
         if !(1..=2).contains(&preamble.index_copies) || preamble.index_bytes > 160 << 20 {
-            return Err("the seal's preamble is not valid".to_owned());
+            return Err(refuse("the seal's preamble is not valid".to_owned()));
         }
-        let (body, end) = file[PREAMBLE_BYTES..].split_at(len - 3 * PREAMBLE_BYTES);
-        let (records, rest) = body.split_at(preamble.tiles * RECORD_BYTES);
-        let (first, rest) = rest.split_at(preamble.index_bytes);
-        let (parity, second) = rest.split_at(preamble.parity_bytes);
+        let body = PREAMBLE_BYTES..len - 2 * PREAMBLE_BYTES;
+        let first = body.start + preamble.tiles * RECORD_BYTES;
+        let parity =
+            first + preamble.index_bytes..first + preamble.index_bytes + preamble.parity_bytes;
+        let copies = &[first, parity.end][..preamble.index_copies];
 
         let coder = Coder::new(preamble.seed);
         let mut packed = Vec::new();
-        for number in 0..first.len().div_ceil(TILE_BYTES + RECORD_BYTES) {
-            let mend = |copy: &'a [u8]| {
-                let (bytes, record) =
-                    copy.chunks(TILE_BYTES + RECORD_BYTES).nth(number)?.split_last_chunk()?;
-                coder.mend(preamble.tiles + number, bytes, record)
-            };
-            let (bytes, _) =
-                mend(first).or_else(|| mend(second)).ok_or_else(|| beyond_repair("index"))?;
-            packed.extend_from_slice(&bytes);
+        for (piece, number) in
+            split(0..preamble.index_bytes, TILE_BYTES + RECORD_BYTES).zip(preamble.tiles..)
+        {
+            let found = copies.iter().map(|copy| input.read(copy + piece.start..copy + piece.end));
+            let found = found.collect::<Result<Vec<_>>>()?;
+            let mut tiles = found.iter().filter_map(|copy| copy.split_last_chunk());
+            let mended = tiles.find_map(|(bytes, record)| coder.mend(number, bytes, record));
+            packed.extend_from_slice(&mended.ok_or_else(|| refuse(beyond_repair("index")))?.0);
         }
-        let index = Index::unpack(&packed)
-            .map_err(|why| format!("the seal's index is not valid: {why}"))?;
+        let invalid = |why: &str| refuse(format!("the seal's index is not valid: {why}"));
+        let index = Index::unpack(&packed).map_err(|why| invalid(&why))?;
         if index.tiles != preamble.tiles {
-            return Err("the seal's index is not valid: it does not match the records".to_owned());
+            return Err(invalid("it does not match the records"));
         }
         let whole = preamble.to_bytes();
-        let damaged = crc32fast::hash(body) != preamble.body_crc
-            || !file.starts_with(&whole)
-            || end != whole.repeat(2);
-        Ok(Self { coder, index, records: records.as_chunks().0, parity, damaged })
+        let damaged =
+            input.crc(0, body)? != preamble.body_crc || start != whole || end != whole.repeat(2);
+        Ok(Self { input, coder, index, parity, damaged })
+    }
+
+    /// The records of some tiles of a span. A verbatim span has none.
+    pub fn records(&self, span: &Span, tiles: Range<usize>) -> Result<Vec<Record>> {
+        let Kept::Coded { first_tile, .. } = span.kept else { return Ok(Vec::new()) };
+        let mut records = vec![[0; RECORD_BYTES]; tiles.len()];
+        let start = PREAMBLE_BYTES + (first_tile + tiles.start) * RECORD_BYTES;
+        self.input.read_at(start, records.as_flattened_mut()).map(|()| records)
+    }
+
+    /// What [`Coder::weigh`] gave for each tile of a span when it was sealed.
+    pub fn weights(&self, span: &Span) -> Result<Vec<u64>> {
+        let first_tile = match span.kept {
+            Kept::Coded { first_tile, .. } => first_tile,
+            Kept::Verbatim(ref kept) => {
+                let tiles = self.index.unpacked[kept.clone()].chunks(TILE_BYTES);
+                return Ok(tiles.map(|tile| self.coder.weigh(tile)).collect());
+            }
+        };
+        let weight = |(record, tile): (&Record, usize)| {
+            let salt = self.coder.keys.salt(first_tile + tile, span.bytes_of(tile..tile + 1).len());
+            digest_in(record).wrapping_sub(salt)
+        };
+        Ok(self.records(span, span.tiles())?.iter().zip(0..).map(weight).collect())
+    }
+
+    pub fn read_parity(&self) -> Result<Vec<u8>> {
+        self.input.read(self.parity.clone())
     }
 }
 
@@ -211,8 +259,15 @@ pub(super) fn around(tiles: usize, unpacked: &[u8]) -> Vec<u8> {
         Coder::new(0).protect(tiles, &compress(&[&json_len.to_le_bytes(), unpacked].concat()));
     let parity = [7; 100];
     let (index_bytes, parity_bytes) = (index.len(), parity.len());
-    let preamble =
-        Preamble { index_copies: 1, seed: 0, tiles, index_bytes, parity_bytes, body_crc: 0 }
-            .to_bytes();
+    let preamble = Preamble {
+        version: VERSION,
+        index_copies: 1,
+        seed: 0,
+        tiles,
+        index_bytes,
+        parity_bytes,
+        body_crc: 0,
+    }
+    .to_bytes();
     [&preamble[..], &vec![0; tiles * RECORD_BYTES], &index, &parity, &preamble, &preamble].concat()
 }

@@ -18,6 +18,9 @@ const MAX_SPANS: usize = 1 << 21;
 /// The JSON part, as stored.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Table {
+    /// True if the files are all those beneath a folder.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub folder: bool,
     pub files: Vec<FileEntry>,
     pub spans: Vec<SpanEntry>,
     pub tensors: Vec<TensorEntry>,
@@ -53,6 +56,12 @@ pub(super) fn compress(bytes: &[u8]) -> Vec<u8> {
 }
 
 impl Table {
+    /// The first version whose readers understand it. One of version 1 would not look for new files
+    /// in a folder, and would call it intact.
+    pub fn version(&self) -> u32 {
+        if self.folder { 2 } else { 1 }
+    }
+
     /// The index as stored, with the bytes of the verbatim spans.
     pub fn pack(&self, verbatim: &[u8]) -> Result<Vec<u8>, String> {
         let json = serde_json::to_vec(self).map_err(|error| error.to_string())?;
@@ -61,7 +70,9 @@ impl Table {
             || unpacked.len() > MAX_UNPACKED_BYTES
             || self.spans.len() > MAX_SPANS
         {
-            return Err("too many tensors for one seal; seal each shard by itself".to_owned());
+            return Err(
+                "too many tensors or files for one seal; seal each part by itself".to_owned()
+            );
         }
         Ok(compress(&unpacked))
     }
@@ -69,6 +80,7 @@ impl Table {
 
 /// An index that is known to be consistent.
 pub(super) struct Index {
+    pub folder: bool,
     pub files: Vec<File>,
     pub spans: Vec<Span>,
     pub tensors: Vec<Tensor>,
@@ -87,6 +99,18 @@ pub(super) struct Span {
     /// Its file and its offset there. The span of a view lies in no file.
     pub place: Option<(usize, usize)>,
     pub kept: Kept,
+}
+
+impl Span {
+    /// The numbers of its tiles, counted from its start.
+    pub fn tiles(&self) -> Range<usize> {
+        0..self.len.div_ceil(TILE_BYTES)
+    }
+
+    /// The offsets in it of some of its tiles.
+    pub fn bytes_of(&self, tiles: Range<usize>) -> Range<usize> {
+        tiles.start * TILE_BYTES..self.len.min(tiles.end * TILE_BYTES)
+    }
 }
 
 pub(super) enum Kept {
@@ -111,8 +135,14 @@ impl Index {
         let json = unpacked[4..].get(..json_len).filter(|json| json.len() <= MAX_JSON_BYTES);
         let table: Table = serde_json::from_slice(json.ok_or("its table is too long")?)
             .map_err(|error| brief(&error.to_string()))?;
-        let mut index =
-            Self { files: Vec::new(), spans: Vec::new(), tensors: Vec::new(), tiles: 0, unpacked };
+        let mut index = Self {
+            folder: table.folder,
+            files: Vec::new(),
+            spans: Vec::new(),
+            tensors: Vec::new(),
+            tiles: 0,
+            unpacked,
+        };
         index.add_spans(table.spans, 4 + json_len)?;
         index.add_files(table.files)?;
         table.tensors.into_iter().try_for_each(|entry| index.add_tensor(entry))?;
@@ -146,12 +176,15 @@ impl Index {
 
     fn add_files(&mut self, entries: Vec<FileEntry>) -> Result<(), String> {
         let mut names = HashSet::new();
-        if entries.is_empty() || !entries.iter().all(|entry| names.insert(&entry.name)) {
-            return Err("it names no file, or one twice".to_owned());
+        if entries.is_empty() {
+            return Err("it names no file".to_owned());
         }
         let mut rest = &mut self.spans[..];
         for FileEntry { name, spans } in entries {
-            check_name(&name)?;
+            let name = check_name(&name)?;
+            if !names.insert(name.clone()) {
+                return Err(format!("it names {} twice", brief(&name)));
+            }
             let mut len = 0;
             for span in rest.split_off_mut(..spans).ok_or("a file lacks its spans")? {
                 span.place = Some((self.files.len(), len));

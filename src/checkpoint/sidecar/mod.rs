@@ -6,9 +6,13 @@
 
 mod check;
 mod container;
+mod contents;
 mod index;
 pub(crate) mod load;
+mod matching;
+mod pair;
 mod plan;
+mod unmatched;
 pub(crate) mod verify;
 mod write;
 
@@ -16,10 +20,21 @@ use std::path::{Path, PathBuf};
 
 pub(super) use self::container::MAGIC;
 pub(crate) use self::write::write;
-use super::shards;
+use super::input::Data;
+use super::{Input, shards};
 use crate::error::Result;
 
 const ENDING: &str = ".bitmend";
+
+/// Where the seal of a whole folder goes by default.
+pub(crate) fn path_for_all(folder: &Path) -> PathBuf {
+    folder.join("all.bitmend")
+}
+
+/// The files that the `seal` of a whole folder leaves out: itself, and any at the default place.
+pub(crate) fn own_files(folder: &Path, seal: &Path) -> [PathBuf; 2] {
+    [seal.to_owned(), path_for_all(folder)]
+}
 
 /// Where the seal of the checkpoint at `path` goes by default: beside its file or its index.
 pub(crate) fn path_for(path: &Path) -> Result<PathBuf> {
@@ -28,8 +43,12 @@ pub(crate) fn path_for(path: &Path) -> Result<PathBuf> {
     Ok(name.into())
 }
 
-/// The seal that `path` stands for: [`path_for`] it, or else the only one in that folder.
+/// The seal that `path` stands for: that of the whole folder, or else [`path_for`] it, or else the
+/// only one in the folder.
 pub(crate) fn find(path: &Path) -> Result<PathBuf> {
+    if path_for_all(path).exists() {
+        return Ok(path_for_all(path));
+    }
     let usual = path_for(path);
     if path.is_dir()
         && !usual.as_ref().is_ok_and(|seal| seal.exists())
@@ -44,8 +63,17 @@ pub(crate) fn find(path: &Path) -> Result<PathBuf> {
 pub(super) fn fuzz(input: &[u8]) {
     let (tiles, index) = input.split_first().unwrap_or((&0, &[]));
     for bytes in [input, &container::around(usize::from(tiles % 8), index)] {
-        if let Ok(seal) = container::Seal::parse(bytes) {
-            let _ = check::check(&seal, &|_| Ok(Some(input.into())), &|_| ());
+        if let Ok(seal) = container::Seal::read(Input::in_memory(Path::new("seal"), bytes.to_vec()))
+        {
+            let is_plain = |part| matches!(part, std::path::Component::Normal(_));
+            assert!(
+                seal.index
+                    .files
+                    .iter()
+                    .all(|file| Path::new(&file.name).components().all(is_plain))
+            );
+            let _ = check::check(&seal, &|_| Ok(Some(Data::Memory(input.into()))), &|_| ());
+            let _ = contents::Contents::new(&seal);
         }
     }
 }

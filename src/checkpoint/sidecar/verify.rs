@@ -3,40 +3,23 @@
 //! The files are never parsed: the seal says what they should hold, so a damaged header is no
 //! different from any other damage.
 
-use std::borrow::Cow;
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use memmap2::Mmap;
 use serde::Serialize;
 
 use super::check::{Findings, check};
 use super::container::Seal;
-use crate::checkpoint::format::Format;
+use super::index::Kept;
+use crate::checkpoint::format::failed_download;
+use crate::checkpoint::input::Data;
 use crate::checkpoint::output::{Output, Overwrite};
-use crate::checkpoint::{Part, Progress, map};
+use crate::checkpoint::{Input, Progress, folder};
 use crate::error::{Error, Result};
 
-/// The most that a file may have lost or gained at its end for a repair to be tried.
+/// The most that a file may have lost or gained at its end for a repair to be tried. In a whole
+/// folder any change of length is damage like any other.
 const MAX_LENGTH_CHANGE: usize = 64 << 10;
-
-/// A seal file that is mapped, but not yet read.
-pub(crate) struct SealFile {
-    path: PathBuf,
-    bytes: Mmap,
-}
-
-impl SealFile {
-    pub fn open(path: &Path) -> Result<Self> {
-        if !path.exists() {
-            return Err(Error::file(path, "there is no such seal; `bitmend seal` makes one"));
-        }
-        Ok(Self { path: path.to_owned(), bytes: map(path)? })
-    }
-
-    pub(super) fn parse(&self) -> Result<Seal<'_>> {
-        Seal::parse(&self.bytes).map_err(|reason| Error::file(&self.path, reason))
-    }
-}
 
 /// A range of a file that is not as it was sealed.
 #[derive(Debug, Serialize)]
@@ -52,10 +35,15 @@ pub(crate) struct Difference {
 }
 
 /// The files that a seal describes.
-pub(crate) struct Sealed<'a> {
-    seal: Seal<'a>,
-    seal_path: &'a Path,
-    parts: Vec<Part>,
+pub(crate) struct Sealed {
+    seal: Seal,
+    /// A file that is missing is an empty one here.
+    inputs: Vec<Input>,
+    /// With the seal of a whole folder: the files that it has and the folder lacks, and the reverse.
+    pub missing: Vec<String>,
+    pub new: Vec<String>,
+    /// With any other seal: the files of the folder that it does not cover.
+    pub left_out: Vec<String>,
 }
 
 /// How the files differ from their seal.
@@ -71,35 +59,73 @@ impl Verdict {
     }
 }
 
-impl<'a> Sealed<'a> {
-    /// Opens the files at `path`: the one file, the index of the shards, or their folder. A file of
-    /// another length is an error, unless it is to be repaired and not far off.
-    pub fn open(path: &Path, seal_file: &'a SealFile, repair: bool) -> Result<Self> {
-        let seal = seal_file.parse()?;
-        let mut parts = Vec::new();
-        for file in &seal.index.files {
-            let path = match (path.is_dir(), parts.is_empty()) {
+impl Sealed {
+    /// Opens the files at `path`: the one file, the file that names the others, or their folder.
+    pub fn open(path: &Path, seal_path: &Path, repair: bool) -> Result<Self> {
+        let seal = Seal::open(seal_path)?;
+        let (inputs, missing, new, left_out) = Default::default();
+        let mut sealed = Self { seal, inputs, missing, new, left_out };
+        if sealed.seal.index.folder {
+            sealed.open_folder(path)?;
+        } else {
+            sealed.open_files(path, repair)?;
+        }
+        Ok(sealed)
+    }
+
+    /// A file of another length is an error, unless it is to be repaired and not far off.
+    fn open_files(&mut self, path: &Path, repair: bool) -> Result<()> {
+        for (number, file) in self.seal.index.files.iter().enumerate() {
+            let path = match (path.is_dir(), number) {
                 (true, _) => path.join(&file.name),
-                (false, true) => path.to_owned(),
-                (false, false) => path.with_file_name(&file.name),
+                (false, 0) => path.to_owned(),
+                (false, _) => path.with_file_name(&file.name),
             };
-            let part = Part::open(path, file.name.clone())?;
-            let (len, sealed) = (part.bytes.len(), file.len);
+            let input = Input::open_nth(&path, number)?;
+            let (len, sealed) = (input.len(), file.len);
             let near = len.abs_diff(sealed) <= MAX_LENGTH_CHANGE;
             if len != sealed && !(near && repair) {
                 let what = if len < sealed { "truncated" } else { "too long" };
                 let hint = if near { "; --repair may restore it" } else { "" };
-                let reason = Format::of(&part.bytes).err().map_or_else(
+                let reason = failed_download(&input)?.map_or_else(
                     || format!("{what}, or the seal is of another file"),
                     str::to_owned,
                 );
                 let reason =
                     format!("{reason} (it has {len} bytes, and had {sealed} when sealed){hint}");
-                return Err(Error::file(part.path, reason));
+                return Err(Error::file(path, reason));
             }
-            parts.push(part);
+            self.inputs.push(input);
         }
-        Ok(Self { seal, seal_path: &seal_file.path, parts })
+        let covered = self.inputs.iter().map(|input| &*input.path);
+        self.left_out = folder::left_out(path, covered, &self.seal.input.path);
+        Ok(())
+    }
+
+    fn open_folder(&mut self, path: &Path) -> Result<()> {
+        let seal_path = &self.seal.input.path;
+        if !path.is_dir() {
+            let reason = format!("not a folder, and {} is the seal of one", seal_path.display());
+            return Err(Error::file(path, reason));
+        }
+        let files = &self.seal.index.files;
+        let known: HashSet<&str> = files.iter().map(|file| &*file.name).collect();
+        let present = folder::files(path, &super::own_files(path, seal_path))?;
+        self.new = present
+            .iter()
+            .map(|entry| entry.name())
+            .filter(|name| !known.contains(&**name))
+            .collect();
+        for (number, file) in files.iter().enumerate() {
+            let path: PathBuf = path.join(&file.name);
+            self.inputs.push(if path.is_file() {
+                Input::open_nth(&path, number)?
+            } else {
+                self.missing.push(file.name.clone());
+                Input::in_memory(&path, Vec::new())
+            });
+        }
+        Ok(())
     }
 
     /// The sealed size of all files.
@@ -111,15 +137,28 @@ impl<'a> Sealed<'a> {
         self.seal.damaged
     }
 
+    /// For each file, whether it has lost so much at its end that decoding zeros is a waste of time.
+    fn hopeless_files(&self) -> Vec<bool> {
+        let mut cut_off = vec![0; self.inputs.len()];
+        for span in &self.seal.index.spans {
+            if let (Kept::Coded { .. }, Some((file, start))) = (&span.kept, span.place) {
+                cut_off[file] +=
+                    span.len.min((start + span.len).saturating_sub(self.inputs[file].len()));
+            }
+        }
+        cut_off
+            .into_iter()
+            .map(|bytes| bytes > self.seal.parity.len() + MAX_LENGTH_CHANGE)
+            .collect()
+    }
+
     pub fn verify(&self, progress: Progress<'_>) -> Result<Verdict> {
-        let index = &self.seal.index;
-        let source = |span: usize| {
-            let rest = |(file, offset): (usize, usize)| {
-                self.parts[file].bytes.get(offset..).unwrap_or(&[])
-            };
-            Ok(index.spans[span].place.map(rest).map(Cow::Borrowed))
-        };
+        let (index, hopeless) = (&self.seal.index, self.hopeless_files());
+        let place = |span: usize| index.spans[span].place.filter(|&(file, _)| !hopeless[file]);
+        let source =
+            |span| Ok(place(span).map(|(file, start)| Data::File(&self.inputs[file], start)));
         let findings = check(&self.seal, &source, progress)?;
+        self.check_unchanged()?;
 
         let mut names = vec![None; index.spans.len()];
         index.tensors.iter().rev().for_each(|tensor| names[tensor.span] = Some(&tensor.name));
@@ -131,7 +170,7 @@ impl<'a> Sealed<'a> {
         for ((span, found), name) in index.spans.iter().zip(&findings).zip(names) {
             let Some((file, start)) = span.place else { continue };
             // Bytes that were cut off are listed below.
-            let present = self.parts[file].bytes.len().saturating_sub(start);
+            let present = self.inputs[file].len().saturating_sub(start);
             let wrong = || found.wrong_bytes().map(|(at, _)| at).filter(|&at| at < present);
             if let Some((first, last)) = wrong().next().zip(wrong().last()) {
                 add(file, name, start + first, last + 1 - first, Some(wrong().count()));
@@ -140,19 +179,31 @@ impl<'a> Sealed<'a> {
                 add(file, name, start + lost.start, lost.len(), None);
             }
         }
-        for (number, (file, part)) in index.files.iter().zip(&self.parts).enumerate() {
-            if let change @ 1.. = file.len.abs_diff(part.bytes.len()) {
-                add(number, None, file.len.min(part.bytes.len()), change, Some(change));
+        for (number, (file, input)) in index.files.iter().zip(&self.inputs).enumerate() {
+            if hopeless[number] {
+                add(number, None, 0, file.len, None);
+            } else if let change @ 1.. = file.len.abs_diff(input.len()) {
+                add(number, None, file.len.min(input.len()), change, Some(change));
             }
         }
         Ok(Verdict { findings, differences })
     }
 
+    fn check_unchanged(&self) -> Result<()> {
+        self.inputs.iter().try_for_each(Input::check_unchanged)
+    }
+
     /// Starts the repaired copy, so that a bad path is refused before the work.
     pub fn outputs(&self, path: &Path, force: bool) -> Result<Vec<Output>> {
-        let inputs = self.parts.iter().map(|part| &*part.path).chain([self.seal_path]).collect();
-        let names: Vec<&str> = self.parts.iter().map(|part| &*part.name).collect();
-        Overwrite { force, inputs }.checkpoint(path, &names)
+        let inputs =
+            self.inputs.iter().chain([&self.seal.input]).map(|input| &*input.path).collect();
+        let names: Vec<&str> = self.seal.index.files.iter().map(|file| &*file.name).collect();
+        let overwrite = Overwrite { force, inputs };
+        if self.seal.index.folder {
+            overwrite.folder(path, &names)
+        } else {
+            overwrite.checkpoint(path, &names)
+        }
     }
 
     /// Writes the files as they were sealed. Nothing in `verdict` may be beyond repair.
@@ -162,19 +213,21 @@ impl<'a> Sealed<'a> {
         mut outputs: Vec<Output>,
         progress: Progress<'_>,
     ) -> Result<()> {
-        for ((output, part), file) in
-            outputs.iter_mut().zip(&self.parts).zip(&self.seal.index.files)
-        {
-            let kept = file.len.min(part.bytes.len());
-            output.copy(&part.bytes[..kept], progress)?;
-            output.append(&vec![0; file.len - kept])?;
+        let index = &self.seal.index;
+        let mut spans = index.spans.iter().zip(&verdict.findings).peekable();
+        for (number, output) in outputs.iter_mut().enumerate() {
+            output.copy(&self.inputs[number], index.files[number].len, progress)?;
+            while let Some((span, findings)) =
+                spans.next_if(|(span, _)| span.place.is_some_and(|(file, _)| file == number))
+            {
+                let start = span.place.map_or(0, |(_, start)| start);
+                findings
+                    .wrong_bytes()
+                    .try_for_each(|(at, byte)| output.patch(start + at, &[byte]))?;
+            }
+            output.release()?;
         }
-        for (span, findings) in self.seal.index.spans.iter().zip(&verdict.findings) {
-            let Some((file, start)) = span.place else { continue };
-            findings
-                .wrong_bytes()
-                .try_for_each(|(at, byte)| outputs[file].patch(start + at, &[byte]))?;
-        }
+        self.check_unchanged()?;
         Output::finish(outputs)
     }
 }

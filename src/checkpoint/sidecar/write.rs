@@ -1,37 +1,89 @@
-//! Computes a checkpoint's seal and writes it, a batch of tiles at a time.
+//! Computes a checkpoint's seal and writes it. Each byte is read once, and all the work on it is done
+//! while it is in the cache.
 
-use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
 
-use super::check::xor_into;
-use super::container::{Coder, PREAMBLE_BYTES, Preamble, digest_in};
-use super::plan::{Plan, Source};
+use super::container::{Coder, PREAMBLE_BYTES, Preamble, Record, digest_in};
+use super::plan::{Coded, Plan};
+use crate::checkpoint::input::{Data, PIECE_BYTES, split};
 use crate::checkpoint::output::Output;
-use crate::checkpoint::{Checkpoint, Progress};
-use crate::code::{TILE_BYTES, mix};
+use crate::checkpoint::{Checkpoint, Progress, Tensor};
+use crate::code::{TILE_BYTES, mix, parity};
 use crate::error::{Error, Result};
 use crate::parallel;
+use crate::stats::{Bounds, Float};
 
-const BATCH_BYTES: usize = 512 * TILE_BYTES;
+const JOB_BYTES: usize = 256 * TILE_BYTES;
+/// The records of this many jobs are held in memory at a time.
+const ROUND_JOBS: usize = 128;
 /// The tiles under any run of 64 KiB fit into this.
 const MIN_PARITY: usize = 96 << 10;
 /// Parity is held in memory.
 const MAX_PARITY: usize = 32 << 20;
 
-/// Writes the seal, and gives its size.
-pub(crate) fn write(
-    checkpoint: &Checkpoint,
-    mut output: Output,
+/// What [`write`] has to tell.
+pub(crate) struct Written<'a> {
+    pub seal_bytes: usize,
+    /// The float tensors that were not seen to hold only values of ordinary size. An audit can find
+    /// nothing in the others, which spares it reading them again.
+    pub to_audit: Vec<&'a Tensor>,
+}
+
+/// Some whole tiles of one span.
+struct Job<'a> {
+    span: &'a Coded<'a>,
+    bytes: Range<usize>,
+    first_tile: usize,
+    /// Its place in the parity, unless it is part of a view.
+    position: Option<usize>,
+}
+
+impl Job<'_> {
+    /// Folds the tiles into the parity. Gives their records, and whether they hold only floats of
+    /// ordinary size.
+    fn run(&self, coder: &Coder, stripe: &Mutex<Vec<u8>>) -> Result<(Vec<Record>, bool)> {
+        let mut bounds = Float::of(self.span.dtype).map(Bounds::ordinary);
+        let (mut records, mut buffer) = (Vec::new(), Vec::new());
+        for piece in split(self.bytes.clone(), PIECE_BYTES) {
+            let bytes = self.span.data.read(piece.clone(), &mut buffer)?;
+            for tile in bytes.chunks(TILE_BYTES) {
+                records.push(coder.record(self.first_tile + records.len(), tile));
+                bounds.take_if(|bounds| !coder.vectors.contains(bounds, tile));
+            }
+            if let Some(position) = self.position {
+                let mut stripe = stripe.lock().unwrap_or_else(PoisonError::into_inner);
+                parity::fold_in(&mut stripe, position + piece.start - self.bytes.start, bytes);
+            }
+        }
+        Ok((records, bounds.is_some()))
+    }
+}
+
+/// Writes the seal into `output`, which is left for the caller to finish.
+pub(crate) fn write<'a>(
+    checkpoint: &'a Checkpoint,
+    output: &mut Output,
     progress: Progress<'_>,
-) -> Result<usize> {
+) -> Result<Written<'a>> {
     let seed =
         getrandom::u64().map_err(|e| Error::Device(format!("no randomness for the keys: {e}")))?;
     let coder = Coder::new(seed);
-    let Plan { mut table, sources, .. } = Plan::new(checkpoint);
-    let striped: usize = (table.spans.iter().zip(&sources))
-        .filter(|(span, source)| span.sum.is_some() && matches!(source, Source::File(_)))
-        .map(|(span, _)| span.len)
-        .sum();
-    let mut parity = vec![0; (striped / 256).clamp(MIN_PARITY, MAX_PARITY).min(striped)];
+    let Plan { mut table, coded, verbatim, tensors, .. } = Plan::new(checkpoint)?;
+    let (mut jobs, mut tiles, mut striped) = (Vec::new(), 0, 0);
+    // The type of each span in which no unusual value has been seen.
+    let mut ordinary = vec![None; table.spans.len()];
+    for span in &coded {
+        ordinary[span.number] = Some(span.dtype);
+        for bytes in split(0..table.spans[span.number].len, JOB_BYTES) {
+            let (len, position) =
+                (bytes.len(), matches!(span.data, Data::File(..)).then_some(striped));
+            jobs.push(Job { span, bytes, first_tile: tiles, position });
+            tiles += len.div_ceil(TILE_BYTES);
+            striped += if position.is_some() { len } else { 0 };
+        }
+    }
+    let stripe = Mutex::new(vec![0; (striped / 256).clamp(MIN_PARITY, MAX_PARITY).min(striped)]);
 
     output.append(&[0; PREAMBLE_BYTES])?;
     let mut crc = crc32fast::Hasher::new();
@@ -39,52 +91,57 @@ pub(crate) fn write(
         crc.update(bytes);
         output.append(bytes)
     };
-    let (mut tiles, mut position, mut verbatim) = (0, 0, Vec::new());
-    for (span, source) in table.spans.iter_mut().zip(&sources) {
-        let (bytes, in_file) = match *source {
-            Source::File(bytes) => (Cow::Borrowed(bytes), true),
-            Source::View(tensor) => (checkpoint.elements(tensor), false),
-        };
-        let Some(sum) = &mut span.sum else {
-            verbatim.extend_from_slice(&bytes);
-            continue;
-        };
-        for batch in bytes.chunks(BATCH_BYTES) {
-            let batch_tiles: Vec<_> = batch.chunks(TILE_BYTES).collect();
-            let records =
-                parallel::map(batch_tiles.len(), |i| coder.record(tiles + i, batch_tiles[i]));
+    for round in jobs.chunks(ROUND_JOBS) {
+        let results = parallel::map(round.len(), |i| {
+            round[i].run(&coder, &stripe).inspect(|_| progress(round[i].bytes.len()))
+        });
+        for (job, result) in round.iter().zip(results) {
+            let (records, is_ordinary) = result?;
+            let sum = table.spans[job.span.number].sum.get_or_insert_default();
             *sum = records.iter().map(digest_in).map(mix).fold(*sum, u64::wrapping_add);
+            ordinary[job.span.number].take_if(|_| !is_ordinary);
             append(records.as_flattened())?;
-            tiles += records.len();
-            if in_file {
-                xor_into(&mut parity, position, batch);
-                position += batch.len();
-                progress(batch.len());
-            }
         }
     }
 
     let packed =
-        table.pack(&verbatim).map_err(|why| Error::file(&checkpoint.parts[0].path, why))?;
+        table.pack(&verbatim).map_err(|why| Error::file(&checkpoint.parts[0].input.path, why))?;
     let index = coder.protect(tiles, &packed);
-    let (index_bytes, parity_bytes) = (index.len(), parity.len());
-    let mut preamble =
-        Preamble { index_copies: 2, seed, tiles, index_bytes, parity_bytes, body_crc: 0 };
+    let stripe = stripe.into_inner().unwrap_or_else(PoisonError::into_inner);
+    let mut preamble = Preamble {
+        version: table.version(),
+        index_copies: 2,
+        seed,
+        tiles,
+        index_bytes: index.len(),
+        parity_bytes: stripe.len(),
+        body_crc: 0,
+    };
     if preamble.seal_bytes() > budget(checkpoint) {
         preamble.index_copies = 1;
     }
-    [&index, &parity, &index]
+    [&index, &stripe, &index]
         .into_iter()
         .take(preamble.index_copies + 1)
         .try_for_each(|part| append(part))?;
     preamble.body_crc = crc.finalize();
     output.append(&preamble.to_bytes().repeat(2))?;
     output.patch(0, &preamble.to_bytes())?;
-    Output::finish(vec![output])?;
-    Ok(preamble.seal_bytes())
+
+    let to_audit = tensors.into_iter().zip(&table.tensors).filter(|(tensor, entry)| {
+        let dtype = tensor.layout.dtype;
+        Float::of(dtype).is_some() && ordinary[entry.span] != Some(dtype)
+    });
+    Ok(Written {
+        seal_bytes: preamble.seal_bytes(),
+        to_audit: to_audit.map(|(tensor, _)| tensor).collect(),
+    })
 }
 
-/// What the guard's check data may take in memory: 1.5%, 128 KiB, and 256 bytes a tensor.
+/// What the guard's check data may take in memory: 1.5%, 128 KiB, and 256 bytes for each tensor and
+/// each further file.
 fn budget(checkpoint: &Checkpoint) -> usize {
-    checkpoint.len() / 200 * 3 + (128 << 10) + 256 * checkpoint.tensors.len()
+    checkpoint.len() / 200 * 3
+        + (128 << 10)
+        + 256 * (checkpoint.tensors.len() + checkpoint.parts.len() - 1)
 }

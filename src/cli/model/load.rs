@@ -123,11 +123,9 @@ fn resnet(
             DType::F64 => Kind::Double,
             _ => return Err(misfit(format!("{key} is {}, not a plain float", tensor.type_name))),
         };
-        variable.f_copy_(&Tensor::f_from_data_size(
-            &checkpoint.elements(tensor),
-            &needed,
-            kind,
-        )?)?;
+        let mut elements = vec![0; tensor.layout.bytes()];
+        checkpoint.read(tensor, 0, &mut elements)?;
+        variable.f_copy_(&Tensor::f_from_data_size(&elements, &needed, kind)?)?;
     }
     // A deeper ResNet has all the blocks of a shallower one, and more beside them. Tensors that lie
     // elsewhere, such as an optimizer's, do no harm.

@@ -159,7 +159,7 @@ fn a_seal_that_cannot_be_used_says_why() {
             preamble[60..].copy_from_slice(&crc.to_le_bytes());
         }
     };
-    refused("version 2, newer than this Bitmend", &|seal| set_field(seal, 8, &[2]));
+    refused("version 3, newer than this Bitmend", &|seal| set_field(seal, 8, &[3]));
     refused("truncated", &|seal| set_field(seal, 24, &[0xff; 8]));
     refused("truncated", &|seal| seal.truncate(5000));
     refused("truncated", &|seal| seal.truncate(10));

@@ -17,8 +17,7 @@ fn files_written_by_torch() {
     views_are_loaded_in_logical_order(&folder);
     repairs_keep_the_archive_valid(&folder);
     assert!(!folder.path("executed").exists(), "the pickle was run");
-    refuses(&mut folder.command("audit legacy.pt"), "torch.save(torch.load(");
-    refuses(&mut folder.command("seal expanding.pt"), "views expand");
+    refuses(&mut folder.command("audit expanding.pt"), "views expand");
 }
 
 fn names_and_statistics_are_torchs(folder: &Folder) {

@@ -46,7 +46,7 @@ save("training.bin", run, {**state, "optimizer.state.0.exp_avg": moments["state"
 save("payload.pt", {"w": state["0.bias"], "hook": Payload()}, {"w": state["0.bias"]})
 torch.jit.script(model).save(str(folder / "script.pt"))
 expected["script.pt"] = expected["plain.pt"]
-torch.save(state, folder / "legacy.pt", _use_new_zipfile_serialization=False)
+save("legacy.pt", state, state, _use_new_zipfile_serialization=False)
 
 others = (torch.int8, torch.int64, torch.bool, torch.uint16, torch.float8_e4m3fn, torch.complex128)
 types = {str(dtype): (9 * torch.rand(7, 3)).to(dtype) for dtype in FLOATS + others}
