@@ -6,7 +6,7 @@ use std::cell::Cell;
 use bitmend::{Config, Error, OnFailure, Policy, Result, Statistics};
 
 use super::{forward, own_double};
-use crate::support::{Model, TILE, noise};
+use crate::support::{Model, TILE, integrity, noise};
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
 
@@ -44,7 +44,7 @@ fn a_clean_forward_costs_the_same_few_calls_for_1_tensor_and_for_1000() {
                 let (pending, calls) = double.trace(|| guard.begin(&[lane.stream()]).unwrap());
                 let mut expected = vec!["cuStreamIsCapturing"];
                 expected.extend(vec!["cuLaunchKernel"; launches]);
-                expected.extend(["cuMemcpyDtoHAsync_v2", "cuEventRecord"]);
+                expected.push("cuEventRecord");
                 assert_eq!(calls, expected);
 
                 // The forward, which `finish` must not wait for.
@@ -70,12 +70,12 @@ fn a_repair_costs_no_launch_and_no_allocation_more() {
     model.inject("flips=9", 1).unwrap();
     let (report, calls) = double.trace(|| forward(&guard, stream).unwrap());
     assert_eq!((report.repaired, report.events.len()), (9, 9));
-    let count = |name: &str| calls.iter().filter(|call| call.starts_with(name)).count();
+    let count = |name| count(&calls, name);
     assert_eq!(
         (count("cuLaunchKernel"), count("cuMemAlloc"), count("cuCtxSynchronize")),
         (2, 0, 0)
     );
-    assert_eq!(double.trace(|| forward(&guard, stream).unwrap()).1.len(), 6);
+    assert_eq!(double.trace(|| forward(&guard, stream).unwrap()).1.len(), 5);
 }
 
 #[test]
@@ -87,7 +87,7 @@ fn damage_that_was_given_up_costs_no_more_than_none() {
     guard.scan(true).unwrap();
     for _ in 0..2 {
         let (report, calls) = double.trace(|| forward(&guard, stream).unwrap());
-        assert_eq!((report.approximate, calls.len()), (2 * 4096, 6));
+        assert_eq!((report.approximate, calls.len()), (2 * 4096, 5));
     }
 }
 
@@ -96,17 +96,38 @@ fn slots_are_reused_and_nothing_is_left_behind() {
     let Some((target, gpu, double)) = own_double() else { return };
     let (model, streams) = (Model::f32(target, &[10]), [gpu.stream().stream()]);
     let config = || Config::default().policy(Policy::ZScore);
-    let unused = double.resources(gpu.ordinal);
+    let mut after = Vec::new();
     for _ in 0..3 {
         let guard = model.guard(config());
         let sealed = double.resources(gpu.ordinal);
-        (0..40).for_each(|_| drop(guard.begin(&streams).unwrap()));
+        for _ in 0..40 {
+            drop(guard.begin(&streams).unwrap());
+            assert!(model.is_intact());
+        }
         assert_eq!(double.resources(gpu.ordinal), sealed);
         let many: Vec<_> = (0..40).map(|_| guard.begin(&streams).unwrap()).collect();
         assert!(many.into_iter().rev().all(|pending| guard.finish(pending).unwrap().clean));
+        let used = double.resources(gpu.ordinal);
         guard.detach();
-        assert_eq!(double.resources(gpu.ordinal), unused + 1, "all but one control block");
+        assert!(model.is_intact());
+        after.push(double.resources(gpu.ordinal));
+        assert_eq!(used - 1, after[0], "the next wait for the device frees the tables");
     }
+    assert_eq!(after, [after[0]; 3]);
+}
+
+#[test]
+fn resealing_again_and_again_allocates_nothing() {
+    let Some((target, _, double)) = own_double() else { return };
+    let model = Model::f32(target, &[10]);
+    let guard = model.guard(Config::default());
+    // SAFETY: the model outlives the guard.
+    let reseal = || double.trace(|| unsafe { guard.reseal(model.regions.clone()) }.unwrap()).1;
+    let made = |calls: Vec<_>| {
+        ["cuMemAlloc", "cuMemFree", "cuMemHostAlloc", "cuEventCreate"].map(|n| count(&calls, n))
+    };
+    assert_eq!(made(reseal()), [2, 0, 0, 0], "tables and a control block, beside the old ones");
+    assert_eq!([made(reseal()), made(reseal())], [[0; 4]; 2]);
 }
 
 #[test]
@@ -188,5 +209,59 @@ fn a_failure_of_any_driver_call_comes_out_as_an_error_and_loses_no_repair() {
             assert!(n > 20);
             break;
         }
+    }
+}
+
+fn count(calls: &[String], name: &str) -> usize {
+    calls.iter().filter(|call| call.starts_with(name)).count()
+}
+
+#[test]
+fn no_scan_and_no_repair_needs_memory_from_a_full_device() {
+    let Some((target, gpu, double)) = own_double() else { return };
+    let (model, stream) = (Model::f32(target, &[8 * 4096]), gpu.stream().stream());
+    let guard = model.guard(Config::default().on_failure(OnFailure::Approximate));
+    let live = model.guard(Config::default().policy(Policy::ZScore).statistics(Statistics::Live));
+    double.fill(gpu.ordinal, true);
+    model.inject("wipe=30000", 1).unwrap();
+    assert!(!guard.scan(false).unwrap().clean);
+    assert!(integrity(forward(&guard, stream)).retryable && model.is_intact());
+    model.memory.flip(30);
+    assert_eq!(forward(&live, stream).unwrap().approximate, 1);
+    model.memory.write(0, &noise(7 * TILE, 1));
+    assert!(guard.scan(true).unwrap().approximate > 0);
+}
+
+#[test]
+fn the_parity_takes_as_many_calls_for_five_tiles_as_for_one() {
+    let Some((target, _, double)) = own_double() else { return };
+    let model = Model::f32(target, &[8 * 4096]);
+    let guard = model.guard(Config::default());
+    let [one, five] = [1, 5].map(|tiles| {
+        model.memory.write(0, &noise(tiles * TILE, 1));
+        let calls = double.trace(|| guard.scan(true).unwrap()).1;
+        assert!(model.is_intact());
+        calls
+    });
+    assert_eq!(count(&five, "cuLaunchKernel"), 4, "scan, repair, stripes and rebuild");
+    assert_eq!(one, five);
+}
+
+#[test]
+fn an_injection_takes_one_launch_each_way_for_65536_elements() {
+    let Some((target, _, double)) = own_double() else { return };
+    let model = Model::f32(target, &[50_000, 50_000]);
+    for (fault, batches) in [("flips=1", 1), ("flips=3000", 1), ("burst=328000", 2)] {
+        let (injection, calls) = double.trace(|| model.inject(fault, 1).unwrap());
+        let waits = |calls| count(calls, "cuStreamSynchronize") + count(calls, "cuCtxSynchronize");
+        assert_eq!(count(&calls, "cuMemcpy"), 0, "{fault}");
+        assert_eq!(
+            (count(&calls, "cuLaunchKernel"), waits(&calls)),
+            (2 * batches, 2 * batches + 2)
+        );
+        assert!(calls.len() < 24 && !model.is_intact(), "{calls:?}");
+        // SAFETY: the model is alive.
+        let calls = double.trace(|| unsafe { injection.undo() }.unwrap()).1;
+        assert!(count(&calls, "cuLaunchKernel") == batches && model.is_intact());
     }
 }
