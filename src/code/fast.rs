@@ -11,7 +11,7 @@
 //! of the digest, adds its multiple of a constant row to the check words.
 
 use super::encode::GENERATOR;
-use super::field::{alpha, inverse, mul};
+use super::field::{alpha, inverse, mul, times_alpha};
 use super::{CHECK_WORDS, Check, DIGEST_WORDS};
 
 /// The number of minimal polynomials besides x + 1, and their degree.
@@ -147,7 +147,7 @@ impl Row {
     #[inline(always)]
     fn times_alpha(&mut self) {
         for symbol in &mut self.0 {
-            *symbol = *symbol << 1 ^ (*symbol as i16 >> 15) as u16 & alpha(16);
+            *symbol = times_alpha(*symbol);
         }
     }
 }

@@ -6,12 +6,14 @@ mod digest;
 mod encode;
 mod fast;
 mod field;
+mod hopeless;
 pub(crate) mod parity;
 
 pub(crate) use decode::{Codeword, mend};
 pub(crate) use digest::{Keys, mix};
 pub(crate) use encode::encode_plainly;
 pub(crate) use fast::{Lanes, encode, encode_with};
+pub(crate) use hopeless::is_hopeless;
 
 /// The unit of scanning and of repair. A span's last tile may be shorter.
 pub(crate) const TILE_BYTES: usize = 16 * 1024;

@@ -1,6 +1,14 @@
 //! The stripe parity, for memory and for files. With all bytes end to end, byte p is XORed into
 //! byte p mod P of the stripe.
 
+use std::ops::Range;
+
+/// A tile is not tried if each of its places lies under more lost tiles than this. The errors of all
+/// the others would have to cancel, and trying doubles the time to report a ruined model.
+const MAX_SHARERS: u32 = 32;
+/// Sharers are counted for this many places together.
+const CELL_BYTES: usize = 1024;
+
 pub(crate) fn xor(target: &mut [u8], source: &[u8]) {
     target.iter_mut().zip(source).for_each(|(target, source)| *target ^= source);
 }
@@ -33,11 +41,11 @@ pub(crate) trait LostTiles {
     type Tile: Copy;
     type Error;
 
-    /// Those that are lost now.
-    fn lost(&self) -> Vec<Self::Tile>;
+    /// Those that are lost now, each with the positions of its bytes.
+    fn lost(&self) -> Result<Vec<(Self::Tile, Range<usize>)>, Self::Error>;
 
-    /// The position of a tile's first byte, and its bytes as found.
-    fn read(&mut self, tile: Self::Tile) -> Result<(usize, Vec<u8>), Self::Error>;
+    /// A tile's bytes as found.
+    fn read(&self, tile: Self::Tile) -> Result<Vec<u8>, Self::Error>;
 
     /// Puts `candidate` through the tile's code and digest. If they confirm it, the tile is
     /// repaired and no longer lost, and the answer is its sealed bytes.
@@ -57,8 +65,8 @@ pub(crate) trait LostTiles {
 pub(crate) fn rebuild<L: LostTiles>(errors: &mut [u8], tiles: &mut L) -> Result<(), L::Error> {
     loop {
         let mut progress = false;
-        for tile in tiles.lost() {
-            let (position, found) = tiles.read(tile)?;
+        for (tile, Range { start: position, .. }) in uncrowded(tiles.lost()?, errors.len()) {
+            let found = tiles.read(tile)?;
             let candidate = folded_out(errors, position, &found);
             if let Some(sealed) = tiles.confirm(tile, &found, candidate)? {
                 fold_in(errors, position, &found);
@@ -69,5 +77,43 @@ pub(crate) fn rebuild<L: LostTiles>(errors: &mut [u8], tiles: &mut L) -> Result<
         if !progress {
             return Ok(());
         }
+    }
+}
+
+/// Those of the lost tiles that have some place in the stripe with at most [`MAX_SHARERS`].
+fn uncrowded<T>(mut lost: Vec<(T, Range<usize>)>, stripe_len: usize) -> Vec<(T, Range<usize>)> {
+    // A tile is counted in each cell whose first place it has.
+    let cells = |positions: &Range<usize>| {
+        let start = positions.start % stripe_len;
+        let end = start + positions.len();
+        let [first, wrapped] = [start..end.min(stripe_len), 0..end.saturating_sub(stripe_len)]
+            .map(|places| places.start.div_ceil(CELL_BYTES)..places.end.div_ceil(CELL_BYTES));
+        first.chain(wrapped).filter(move |cell| cell * CELL_BYTES < stripe_len)
+    };
+    let mut sharers = vec![0; stripe_len.div_ceil(CELL_BYTES)];
+    lost.iter().flat_map(|(_, positions)| cells(positions)).for_each(|cell| sharers[cell] += 1);
+    lost.retain(|(_, positions)| {
+        cells(positions).map(|cell| sharers[cell]).min().is_none_or(|least| least <= MAX_SHARERS)
+    });
+    lost
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_tiles_that_are_crowded_in_all_their_places_are_passed_over() {
+        const STRIPE: usize = 10_000;
+        let kept = |crowd: usize| {
+            let crowd = (0..crowd).map(|i| ("crowd", i * STRIPE + 8000..i * STRIPE + 13_000));
+            let others = [("inside", 500..2500), ("partly", 2000..6000), ("apart", 6000..7000)];
+            let mut names: Vec<_> =
+                uncrowded(crowd.chain(others).collect(), STRIPE).iter().map(|t| t.0).collect();
+            names.dedup();
+            names
+        };
+        assert_eq!(kept(31), ["crowd", "inside", "partly", "apart"]);
+        assert_eq!(kept(33), ["partly", "apart"]);
     }
 }

@@ -68,6 +68,7 @@ pub(crate) struct Vectors {
     contains: unsafe fn(&Bounds, &[u8]) -> bool,
     read: unsafe fn(&[u8]) -> u64,
     encode: unsafe fn(&[u8], u64) -> Check,
+    is_hopeless: unsafe fn(&Check, &Check) -> bool,
 }
 
 /// Inlines the loops into functions that may use the named features.
@@ -97,7 +98,11 @@ macro_rules! vectors {
             // SAFETY: as above.
             unsafe { $encode(tile, digest) }
         }
-        Vectors { weigh, weigh_abreast, contains, read, encode }
+        $(#[target_feature(enable = $features)])?
+        unsafe fn is_hopeless(check: &Check, encoded: &Check) -> bool {
+            code::is_hopeless(check, encoded)
+        }
+        Vectors { weigh, weigh_abreast, contains, read, encode, is_hopeless }
     }};
 }
 
@@ -146,6 +151,12 @@ impl Vectors {
     pub fn encode(&self, tile: &[u8], digest: u64) -> Check {
         // SAFETY: `new` has checked for the instruction set.
         unsafe { (self.encode)(tile, digest) }
+    }
+
+    /// As [`code::is_hopeless`].
+    pub fn is_hopeless(&self, check: &Check, encoded: &Check) -> bool {
+        // SAFETY: `new` has checked for the instruction set.
+        unsafe { (self.is_hopeless)(check, encoded) }
     }
 
     /// The XOR of a tile's 64-bit words.

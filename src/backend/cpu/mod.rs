@@ -55,6 +55,10 @@ impl Kernels for Cpu {
         self.vectors.encode(tile, digest)
     }
 
+    fn is_hopeless(&self, check: &Check, encoded: &Check) -> bool {
+        self.vectors.is_hopeless(check, encoded)
+    }
+
     fn summarise(&self, float: Float, runs: &[&[u8]]) -> Summary {
         stats::summarise(float, runs)
     }

@@ -48,6 +48,10 @@ pub(super) trait Kernels: Send + Sync + 'static {
     /// Says that these words will be read soon.
     fn expect(&self, _words: &[AtomicU64]) {}
     fn encode(&self, tile: &[u8], digest: u64) -> Check;
+    /// May answer true if decoding would fail, to spare it.
+    fn is_hopeless(&self, _check: &Check, _encoded: &Check) -> bool {
+        false
+    }
     fn summarise(&self, float: Float, runs: &[&[u8]]) -> Summary;
     /// Calls `job(0)` to `job(count - 1)` without allocating.
     fn share(&self, count: usize, job: &(dyn Fn(usize) + Sync));

@@ -1,5 +1,7 @@
 //! Tier 2: the stripe parity, which rebuilds tiles that are beyond their own code.
 
+use std::ops::Range;
+
 use super::{Host, Kernels};
 use crate::backend::Findings;
 use crate::code::parity::{self, LostTiles, xor};
@@ -49,13 +51,17 @@ impl<K: Kernels> LostTiles for Rebuild<'_, K> {
     type Tile = usize;
     type Error = Error;
 
-    fn lost(&self) -> Vec<usize> {
-        self.findings.lost.keys().copied().collect()
+    fn lost(&self) -> Result<Vec<(usize, Range<usize>)>> {
+        let place = |&number: &usize| {
+            let tile = self.host.store.tile(number)?;
+            let start = tile.descriptor.position + tile.offset;
+            Some((number, start..start + tile.len()))
+        };
+        self.host.vouch(self.findings.lost.keys().map(place).collect())
     }
 
-    fn read(&mut self, number: usize) -> Result<(usize, Vec<u8>)> {
-        let tile = self.host.vouch(self.host.store.tile(number))?;
-        Ok((tile.descriptor.position + tile.offset, tile.bytes().to_vec()))
+    fn read(&self, number: usize) -> Result<Vec<u8>> {
+        Ok(self.host.vouch(self.host.store.tile(number))?.bytes().to_vec())
     }
 
     fn confirm(

@@ -27,8 +27,12 @@ impl<K: Kernels> Host<K> {
             return Some(self.sealed(keys, tile, bytes.to_vec()));
         }
         let mend = |digest: u64| {
+            let encoded = self.kernels.encode(bytes, digest);
+            if self.kernels.is_hopeless(&check, &encoded) {
+                return None;
+            }
             let found = Codeword { bytes: bytes.to_vec(), digest, check };
-            code::mend(keys, tile.number, found, &self.kernels.encode(bytes, digest))
+            code::mend(keys, tile.number, found, &encoded)
         };
         mend(digest).or_else(|| if spare == digest { None } else { mend(spare) })
     }

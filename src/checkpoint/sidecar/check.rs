@@ -226,15 +226,20 @@ impl LostTiles for Rebuild<'_> {
     type Tile = (usize, usize);
     type Error = Error;
 
-    fn lost(&self) -> Vec<Self::Tile> {
-        let spans = self.spans.iter().enumerate();
-        spans.flat_map(|(i, span)| span.findings.lost.iter().map(move |&tile| (i, tile))).collect()
+    fn lost(&self) -> Result<Vec<(Self::Tile, Range<usize>)>> {
+        let mut lost = Vec::new();
+        for (number, Damaged { span, position, findings, .. }) in self.spans.iter().enumerate() {
+            for &tile in &findings.lost {
+                let bytes = span.bytes_of(tile..tile + 1);
+                lost.push(((number, tile), position + bytes.start..position + bytes.end));
+            }
+        }
+        Ok(lost)
     }
 
-    fn read(&mut self, (number, tile): Self::Tile) -> Result<(usize, Vec<u8>)> {
-        let Damaged { span, position, data, .. } = &self.spans[number];
-        let bytes = span.bytes_of(tile..tile + 1);
-        Ok((position + bytes.start, data.read(bytes, &mut Vec::new())?.to_vec()))
+    fn read(&self, (number, tile): Self::Tile) -> Result<Vec<u8>> {
+        let Damaged { span, data, .. } = &self.spans[number];
+        Ok(data.read(span.bytes_of(tile..tile + 1), &mut Vec::new())?.to_vec())
     }
 
     fn confirm(

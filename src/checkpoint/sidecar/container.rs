@@ -66,8 +66,12 @@ impl Coder {
             return Some((bytes.into(), digest));
         }
         let check = std::array::from_fn(|i| little_endian(&record[8 + 4 * i..][..4]) as u32);
+        let encoded = self.vectors.encode(bytes, digest);
+        if self.vectors.is_hopeless(&check, &encoded) {
+            return None;
+        }
         let found = Codeword { bytes: bytes.to_vec(), digest, check };
-        let mended = code::mend(&self.keys, tile, found, &self.vectors.encode(bytes, digest))?;
+        let mended = code::mend(&self.keys, tile, found, &encoded)?;
         Some((mended.bytes.into(), mended.digest))
     }
 

@@ -16,7 +16,7 @@ use crate::error::Result;
 use crate::parallel;
 use crate::region::Region;
 
-/// The most pairs of tensors that are tried with the decoder, at about 0.2 ms each.
+/// The most pairs of tensors that are tried with the decoder, at about 20 µs each.
 const MAX_TRIALS: usize = 1 << 16;
 /// While nothing at all has been recognised, the decoder is tried for this many tensors only.
 const MAX_BLIND_SEARCHES: usize = 16;
