@@ -39,7 +39,8 @@ need_python_packages() {
 # What the tests import besides torch: Python's, and the scripts with which Rust's make their files.
 need_test_packages() {
     need_python_packages pytest:pytest numpy:numpy "torchvision:torchvision==$TORCHVISION_VERSION" \
-        PIL:pillow safetensors:safetensors timm:timm transformers:transformers ray:ray
+        PIL:pillow safetensors:safetensors timm:timm transformers:transformers ray:ray \
+        gguf:gguf onnx:onnx
 }
 
 # Prints the folder of a Python package, if it is installed, without importing it.

@@ -92,3 +92,57 @@ def test_an_update_is_not_checked_until_protect_is_called_again(net, seal, x):
     assert differences(net, kept) == ["fc.bias"]
     assert bitmend.protect(net, seal=seal) is guard
     assert differences(net, kept) == []
+
+
+TINY = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+
+
+def save_pretrained(model, folder):
+    # A new model has many equal tensors of zeros and ones, which a trained one has not.
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.normal_(std=0.1)
+    model.save_pretrained(folder)
+    assert _native.main(["bitmend", "seal", "--all", str(folder)]) == 0
+
+
+def test_a_repaired_folder_loads_and_its_renamed_tensors_are_found(tmp_path, caplog):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.ViTConfig(**TINY, num_attention_heads=4, image_size=32)
+    folder, out = tmp_path / "vit", tmp_path / "out"
+    save_pretrained(transformers.ViTForImageClassification(config), folder)
+    text = (folder / "config.json").read_text()
+    (folder / "config.json").write_text(text.replace('layers": 2', 'layers": 0'))
+    assert transformers.AutoConfig.from_pretrained(folder).num_hidden_layers == 0
+
+    assert _native.main(["bitmend", "verify", str(folder)]) == 1
+    assert _native.main(["bitmend", "verify", str(folder), "--repair", "-o", str(out)]) == 0
+    model = transformers.ViTForImageClassification.from_pretrained(out)
+    assert model.config.num_hidden_layers == 2
+
+    kept = snapshot(model)
+    for parameter in model.parameters():
+        flip(parameter, 1)
+    assert bitmend.protect(model, seal=folder).stats.repaired == len(kept)
+    assert differences(model, kept) == []
+    assert "unchecked" not in caplog.text
+
+
+def test_experts_that_the_loader_fuses_are_named_as_unchecked(tmp_path, caplog):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.MixtralConfig(
+        **TINY, vocab_size=64, num_attention_heads=4, num_key_value_heads=2, num_local_experts=4
+    )
+    save_pretrained(transformers.MixtralForCausalLM(config), tmp_path)
+    model = transformers.MixtralForCausalLM.from_pretrained(tmp_path)
+    fused = [name for name, parameter in model.named_parameters() if parameter.dim() == 3]
+    if not fused:
+        pytest.skip("this transformers does not fuse experts")
+    kept = snapshot(model)
+    flip(model.lm_head.weight, 5)
+
+    assert bitmend.protect(model, seal=tmp_path).stats.repaired == 1
+    assert differences(model, kept) == []
+    (warning,) = (record for record in caplog.records if "unchecked" in record.message)
+    assert warning.levelname == "WARNING"
+    assert all(name in warning.message for name in fused)

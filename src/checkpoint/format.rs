@@ -139,7 +139,8 @@ pub(super) fn failed_download(input: &Input) -> Result<Option<&'static str>, Err
     } else if is_page && !has_ending(&input.path, &["html", "htm", "md", "svg", "jinja"]) {
         Some(WEB_PAGE)
     } else if weights && start.is_empty() {
-        Some("the file is empty")
+        // Hugging Face's cache notes with an empty file that the hub has none of that name.
+        (!input.path.iter().any(|part| part == ".no_exist")).then_some("the file is empty")
     } else if input.len() < SHORT && (weights && !text.is_empty() || text.starts_with("{\"error\""))
     {
         Some("a short message, not a checkpoint; the download probably failed")

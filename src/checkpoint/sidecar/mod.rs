@@ -77,3 +77,57 @@ pub(super) fn fuzz(input: &[u8]) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::super::{Checkpoint, audit};
+    use super::verify::Sealed;
+    use super::*;
+
+    #[test]
+    fn no_name_in_a_seal_leads_out_of_its_folder() {
+        let open = |name: &str| {
+            let files = [serde_json::json!({"name": name, "spans": 0})];
+            let table =
+                serde_json::json!({"folder": true, "files": files, "spans": [], "tensors": []});
+            let seal = container::around(0, table.to_string().as_bytes());
+            container::Seal::read(Input::in_memory(Path::new("seal"), seal)).map(|_| ())
+        };
+        open("inner/file").unwrap();
+        for name in ["../file", "inner/../../file", "/file", ".", ""] {
+            assert!(
+                open(name).unwrap_err().to_string().contains("not inside its folder"),
+                "{name}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_file_that_shrinks_once_it_is_open_is_an_error_for_every_reader() {
+        let folder = tempfile::tempdir().unwrap();
+        let [path, seal, other] = ["m", "seal", "other"].map(|name| folder.path().join(name));
+        let header = br#"{"w":{"dtype":"F32","shape":[99999],"data_offsets":[0,399996]}}"#;
+        let file = [&header.len().to_le_bytes()[..], header, &[7; 399_996]].concat();
+        fs::write(&path, file).unwrap();
+        let checkpoint = Checkpoint::open(&path).unwrap();
+        let start = |path| checkpoint.overwrite(false).file(path).unwrap();
+        let mut output = start(&seal);
+        write(&checkpoint, &mut output, &|_| ()).unwrap();
+        super::super::Output::finish(vec![output]).unwrap();
+        let sealed = Sealed::open(&path, &seal, false).unwrap();
+
+        fs::File::options().write(true).open(&path).unwrap().set_len(5000).unwrap();
+        let tensor = &checkpoint.tensors[0];
+        for error in [
+            checkpoint.read(tensor, 300_000, &mut [0; 8]).err(),
+            write(&checkpoint, &mut start(&other), &|_| ()).err(),
+            audit::audit(&checkpoint, &[tensor], 1000.0, &|_| ()).err(),
+            checkpoint.copy(&mut [start(&other)], &|_| ()).err(),
+            sealed.verify(&|_| ()).err(),
+        ] {
+            assert!(error.unwrap().to_string().contains("shrank while it was being read"));
+        }
+    }
+}

@@ -50,6 +50,28 @@ fn statistics_are_those_of_a_sort_and_only_suspects_fail() {
 }
 
 #[test]
+fn a_scalar_infinity_and_live_channels_among_dead_ones_are_no_damage() {
+    let mut mostly_dead: Vec<f32> = weights(1000, 4).iter().map(|value| value * 1e-9).collect();
+    mostly_dead[..410].copy_from_slice(&weights(410, 5));
+    let file = |values: &[f32]| {
+        safetensors(&[
+            ("best_loss", Dtype::F32, &[], bytes_of(&[f32::INFINITY])),
+            ("w", Dtype::F32, &[1000], bytes_of(values)),
+        ])
+    };
+    let folder = Folder::new();
+    folder.write("m", file(&mostly_dead));
+    let report = folder.json("audit m --repair -o out", 0);
+    assert!(report["tensors"][1]["outliers"] == 410 && folder.read("out") == folder.read("m"));
+    assert!(!folder.text("seal m", 0).contains("warning"));
+
+    load::flip(&mut mostly_dead[3], 30);
+    folder.write("bad", file(&mostly_dead));
+    let report = folder.json("audit bad", 1);
+    assert!(report["suspect_count"] == 1 && report["suspects"][0]["index"] == 3);
+}
+
+#[test]
 fn a_flipped_top_exponent_bit_is_found_and_undone_in_each_float_type() {
     let mut values = weights(4000, 2);
     // That flip turns the first into a NaN and the second into Inf.

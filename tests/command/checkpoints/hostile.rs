@@ -145,6 +145,50 @@ fn a_pickle_cannot_lie_or_explode() {
 }
 
 #[test]
+fn a_gguf_file_cannot_lie_or_explode() {
+    let number = |number: u64| number.to_le_bytes().to_vec();
+    let gguf = |tensors, keys, rest: &[&[u8]], cause| {
+        let start = [&b"GGUF\x03\0\0\0"[..], &number(tensors), &number(keys)].concat();
+        refused([start, rest.concat(), vec![0; 256]].concat(), cause);
+    };
+    let name = &[number(1), b"w".to_vec()].concat();
+    let tensor = |size, kind: u32, offset| {
+        [name, &b"\x01\0\0\0"[..], &number(size), &kind.to_le_bytes(), &number(offset)].concat()
+    };
+    let array = |kind: u32, len| [&kind.to_le_bytes()[..], &number(len)].concat();
+    gguf(1 << 60, 0, &[], "more than 262144 tensors");
+    gguf(0, 1, &[&number(1 << 60)], "names are too long");
+    gguf(0, 1, &[name, b"\x09\0\0\0", &array(8, u64::MAX)], "truncated");
+    gguf(0, 1, &[name, b"\x09\0\0\0", &array(9, 1).repeat(1 << 20)], "nested too deeply");
+    gguf(1, 0, &[name, &[0xff; 4]], "more than 32 axes");
+    gguf(1, 0, &[&tensor(1 << 62, 0, 0)], "overflows");
+    gguf(1, 0, &[&tensor(4, 0, u64::MAX)], "truncated");
+    gguf(1, 0, &[&tensor(33, 8, 0)], "whole number of blocks");
+    gguf(2, 0, &[&tensor(16, 0, 0), &tensor(16, 0, 32)], "overlaps");
+}
+
+#[test]
+fn an_onnx_model_cannot_lie_or_explode() {
+    // A field with a length of three bytes, which is longer than it need be but valid.
+    let field = |number: u8, bytes: &[u8]| {
+        let len = [0, 7, 14].map(|shift| (bytes.len() >> shift) as u8 & 0x7f);
+        [&[number << 3 | 2, len[0] | 0x80, len[1] | 0x80, len[2]], bytes].concat()
+    };
+    let onnx = |graph: &[u8], cause| {
+        refused([&b"\x08\x0a"[..], &field(7, graph), &field(8, b"")].concat(), cause)
+    };
+    let tensor = |sizes: &[u8]| field(5, &[sizes, b"\x10\x01", &field(9, &[0; 16])].concat());
+    onnx(&tensor(b"\x08\x05"), "has 16 bytes, but its shape takes 20");
+    onnx(&tensor(&b"\x08\xff\xff\xff\x7f".repeat(3)), "overflows");
+    onnx(&tensor(&b"\x08\x01".repeat(500_000)), "more than 32 axes");
+    onnx(b"\x2a\x7f", "damaged near byte");
+    onnx(
+        &(0..999).fold(Vec::new(), |g, _| field(1, &field(5, &field(6, &g)))),
+        "nested too deeply",
+    );
+}
+
+#[test]
 fn a_seal_that_cannot_be_used_says_why() {
     let folder = Folder::sealed(&model(0));
     let refused = |cause: &str, change: &dyn Fn(&mut Vec<u8>)| {

@@ -30,11 +30,11 @@ pub fn region(name: &str, values: &mut [f32]) -> Region {
     Region::new(name, values.as_mut_ptr().cast(), values.len(), DType::F32)
 }
 
-fn regions(tensors: &mut [Vec<f32>]) -> Vec<Region> {
+pub fn regions(tensors: &mut [Vec<f32>]) -> Vec<Region> {
     SHAPES.iter().zip(tensors).map(|((name, _), values)| region(name, values)).collect()
 }
 
-fn flip(value: &mut f32, bit: u32) {
+pub fn flip(value: &mut f32, bit: u32) {
     *value = f32::from_bits(value.to_bits() ^ 1 << bit);
 }
 

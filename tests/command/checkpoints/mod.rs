@@ -1,9 +1,12 @@
 //! `audit`, `seal`, `verify` and `inject`, and loading against a seal. The safetensors files here
-//! are written by the `safetensors` crate, and the PyTorch ones by torch.
+//! are written by the `safetensors` crate, and those of other formats by their Python libraries.
 
 mod audit;
+mod folders;
+mod formats;
 mod hostile;
 mod load;
+mod matching;
 mod output;
 mod pytorch;
 #[cfg(feature = "torch")]

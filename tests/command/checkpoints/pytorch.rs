@@ -16,6 +16,13 @@ fn files_written_by_torch() {
     any_of_them_is_restored_byte_for_byte(&folder);
     views_are_loaded_in_logical_order(&folder);
     repairs_keep_the_archive_valid(&folder);
+    for file in ["plain.pt", "legacy.pt", "legacy_views.pt", "exported.pt2"] {
+        let bytes = folder.read(file);
+        for len in [30, 300, bytes.len() / 2, bytes.len() - 1] {
+            folder.write("cut", &bytes[..len]);
+            refuses(&mut folder.command("seal cut"), "truncated");
+        }
+    }
     assert!(!folder.path("executed").exists(), "the pickle was run");
     refuses(&mut folder.command("audit expanding.pt"), "views expand");
 }
@@ -34,7 +41,7 @@ fn names_and_statistics_are_torchs(folder: &Folder) {
 }
 
 fn any_of_them_is_restored_byte_for_byte(folder: &Folder) {
-    for file in ["types.pt", "views.pt", "many.pt"] {
+    for file in ["types.pt", "views.pt", "many.pt", "legacy_views.pt", "exported.pt2"] {
         assert_within_budget(&folder.json(&format!("seal {file}"), 0));
         folder.edit(file, "bad", |bytes| {
             // The pickle, tensors with the headers between them, and the archive's directory.

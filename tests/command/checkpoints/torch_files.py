@@ -18,9 +18,9 @@ class Payload:
 
 
 def statistics(tensor: torch.Tensor) -> dict[str, object]:
-    values = tensor.detach().flatten()
-    if values.dtype not in FLOATS or not len(values):
+    if tensor.dtype not in FLOATS or not tensor.numel():
         return {"median": None, "mad": None}
+    values = tensor.detach().flatten()
     median = values.median()
     return {"median": median.item(), "mad": (values - median).abs().median().item()}
 
@@ -47,11 +47,18 @@ save("payload.pt", {"w": state["0.bias"], "hook": Payload()}, {"w": state["0.bia
 torch.jit.script(model).save(str(folder / "script.pt"))
 expected["script.pt"] = expected["plain.pt"]
 save("legacy.pt", state, state, _use_new_zipfile_serialization=False)
+program = torch.export.export(model.eval(), (torch.zeros(1, 3, 5, 5),))
+torch.export.save(program, folder / "exported.pt2")
+expected["exported.pt2"] = expected["plain.pt"]
 
 others = (torch.int8, torch.int64, torch.bool, torch.uint16, torch.float8_e4m3fn, torch.complex128)
 types = {str(dtype): (9 * torch.rand(7, 3)).to(dtype) for dtype in FLOATS + others}
 types |= {"scalar": torch.tensor(2.5), "empty": torch.zeros(0, 3)}
 types["parameter"] = nn.Parameter(torch.randn(4))
+for dtype in (torch.qint8, torch.quint4x2, torch.quint2x4):
+    types[str(dtype)] = torch.quantize_per_tensor(torch.rand(7, 3), 0.1, 0, dtype)
+for dtype in (torch.bits8, torch.bits16, torch.bits1x8, torch.bits2x4, torch.bits4x2):
+    types[str(dtype)] = torch.arange(12, dtype=torch.uint8).view(dtype)
 save("types.pt", types, types)
 
 base, tied = torch.randn(200, 300), torch.randn(50, 40)
@@ -65,6 +72,7 @@ views = {
     "expanded": torch.randn(60).expand(3, 60),
 }
 save("views.pt", views, views)
+save("legacy_views.pt", views, views, _use_new_zipfile_serialization=False)
 for name, view in views.items():
     (folder / f"{name}.raw").write_bytes(view.contiguous().numpy().tobytes())
 

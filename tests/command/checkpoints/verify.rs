@@ -46,6 +46,24 @@ fn a_wiped_run_is_restored_wherever_it_lies_with_flips_in_file_and_seal() {
     }
 }
 
+/// Both tiles are beyond their code, and they share half their places in the parity. The second
+/// has few of the first one's errors there, and once it is rebuilt the first is alone.
+#[test]
+fn a_tile_that_only_a_second_round_of_parity_reaches_is_restored() {
+    const STRIPE: usize = 96 << 10;
+    let (a, b) = (weights((STRIPE + 8192) / 4, 0), weights(50_000, 1));
+    let file = safetensors(&[
+        ("a", Dtype::F32, &[a.len()], bytes_of(&a)),
+        ("b", Dtype::F32, &[b.len()], bytes_of(&b)),
+    ]);
+    let (folder, start) = (Folder::sealed(&file), file.len() - 4 * (a.len() + b.len()));
+    folder.edit("m", "bad", |file| {
+        file[start..][..8192 + 16].fill(0);
+        file[start + STRIPE + 8192..][..8192].fill(0);
+    });
+    folder.restores("bad", "m");
+}
+
 #[test]
 fn a_lost_sector_of_the_seal_raises_no_false_alarm() {
     let folder = Folder::sealed(&model(0));
