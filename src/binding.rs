@@ -7,7 +7,7 @@ pub use crate::campaign::trial::{Record, Trials};
 use crate::fault::Injection;
 pub use crate::log::Line;
 pub use crate::machine::cpu_summary;
-pub use crate::protocol::{Forward, News, Updating};
+pub use crate::protocol::{Forward, News, Scope, Updating};
 #[cfg(feature = "cli")]
 pub use crate::render::overhead::{Plot, Samples};
 #[cfg(feature = "cli")]

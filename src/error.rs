@@ -10,7 +10,7 @@ use crate::text::printable;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Anything that can go wrong.
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug, Clone, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The weights are damaged, and no answer computed from them can be trusted.
@@ -76,6 +76,8 @@ pub(crate) enum Cause {
     Relapsed,
     /// That keeps happening.
     Stuck,
+    /// Changes that are neither clearly an update nor clearly a fault.
+    Doubtful,
 }
 
 impl IntegrityError {
@@ -96,6 +98,7 @@ impl fmt::Display for IntegrityError {
             Cause::Disturbed => "recheck found that the weights changed during this forward",
             Cause::Relapsed if self.damaged.is_empty() => "a repair did not hold",
             Cause::Relapsed => "a repair did not hold in ",
+            Cause::Doubtful => "changes that may be damage or an update, and were left alone, in ",
             Cause::Stuck => "memory is stuck, so that no repair holds, in ",
         })?;
         f.write_str(&list_damage(&self.damaged))?;

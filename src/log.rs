@@ -17,7 +17,7 @@ impl Line {
 
     /// True if the operator has to act. All other lines are warnings.
     pub fn is_error(&self) -> bool {
-        matches!(self.kind, "recurring" | "unrecoverable" | "stuck")
+        matches!(self.kind, "recurring" | "unrecoverable" | "stuck" | "no-backup")
     }
 
     pub(crate) fn trace(&self) {

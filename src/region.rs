@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
@@ -23,7 +25,7 @@ pub struct Region {
     axes: Box<[Axis]>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 struct Axis {
     size: usize,
     /// In elements.
@@ -97,6 +99,26 @@ impl Region {
         self.axes == other.axes
     }
 
+    /// The same memory with its axes in the order that they have there.
+    pub(crate) fn sorted(&self) -> Self {
+        let mut sorted = self.clone();
+        sorted.axes.sort_by_key(|axis| std::cmp::Reverse(axis.stride));
+        sorted
+    }
+
+    /// For each axis of [`Self::sorted`], its size and its stride in the flattened tensor.
+    pub(crate) fn axes_by_stride(&self) -> Vec<(usize, usize)> {
+        let mut order: Vec<usize> = (0..self.axes.len()).collect();
+        order.sort_by_key(|&i| std::cmp::Reverse(self.axes[i].stride));
+        let step = |i: usize| self.axes[i + 1..].iter().map(|axis| axis.size).product();
+        order.into_iter().map(|i| (self.axes[i].size, step(i))).collect()
+    }
+
+    /// Changes whenever [`Self::is_at`] would say no.
+    pub(crate) fn place(&self) -> impl std::hash::Hash {
+        (self.device, self.address, self.dtype.name(), &self.axes)
+    }
+
     /// True if this is the same memory as `other`, seen the same way.
     pub(crate) fn is_at(&self, other: &Self) -> bool {
         (self.device, self.address) == (other.device, other.address) && self.has_layout_of(other)
@@ -161,7 +183,7 @@ impl Region {
     /// The index in the flattened tensor of the element that holds the byte at `address`.
     pub(crate) fn index_at(&self, address: usize) -> Option<usize> {
         let mut offset = address.checked_sub(self.address)? / self.dtype.size();
-        let mut order: Vec<usize> = (0..self.axes.len()).collect();
+        let mut order: SmallVec<[usize; 8]> = (0..self.axes.len()).collect();
         order.sort_by_key(|&i| std::cmp::Reverse(self.axes[i].stride));
         let mut index = 0;
         for i in order {

@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime};
 use serde::Serialize;
 
 use crate::dtype::DType;
+use crate::error::{Error, Result};
 use crate::region::Region;
 use crate::text::printable;
 
@@ -241,6 +242,18 @@ pub struct Coverage {
 }
 
 impl Coverage {
+    /// Fails if the share is under `least`.
+    pub(crate) fn require(&self, least: f64) -> Result<()> {
+        if self.share >= least {
+            return Ok(());
+        }
+        Err(Error::Invalid(format!(
+            "only {:.1}% of the weights' bytes can be guarded, and min_coverage is {least}; \
+             without it, coverage.skipped names the rest",
+            (1000.0 * self.share).floor() / 10.0
+        )))
+    }
+
     /// Counts weights that should be guarded, and are not.
     pub(crate) fn miss(&mut self, bytes: usize) {
         self.missed_bytes += bytes;

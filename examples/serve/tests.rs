@@ -14,7 +14,7 @@ fn it_answers_rightly_through_repairs_and_reloads_and_says_when_it_cannot() {
     let (weights, away) = (folder.path().join("model.safetensors"), folder.path().join("away"));
     fs::copy(pretrained("resnet18").unwrap(), &weights).unwrap();
     let service = Service::load(&weights, 2).unwrap();
-    let tables = internals::check_data(internals::guard(&service.model));
+    let tables = internals::check_data(&internals::guard(&service.model));
     // SAFETY: the guard is alive, and has not been resealed.
     unsafe { bitmend::inject(&tables, &"ber=0.1".parse().unwrap(), 0) }.unwrap();
     let routes = routes(service, true);

@@ -11,21 +11,22 @@ import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from ._census import Census
 from ._dynamo import keep_out_of_graphs, run_eagerly
+from ._entry import Method, entry_point, refuse_torchscript
 from ._report import IntegrityError, warn
 
 if TYPE_CHECKING:
-    from ._census import Census
     from ._guard import Guard
 
-Method = Callable[..., Any]
-
-ENTRY_POINTS = ("forward", "generate", "forward_features")
-RECHECK_TRIES = 3
+# accelerate keeps the real forward under the last name, and puts it back from there.
+ENTRY_POINTS = ("forward", "generate", "forward_features", "_old_forward")
+UNWRAPPERS = ("merge_and_unload", "unload")
+"""PEFT's ways to take the model out of its wrapper."""
 _ABSENT = object()
 
 
@@ -38,20 +39,28 @@ class Attachment:
 
     def __init__(self, guard: "Guard", module: nn.Module, prefix: str = "") -> None:
         self.guard, self.module, self.prefix = guard, module, prefix
-        self.census: Census | None = None
-        """On the model, the tensors as sealed; None while they may be changing."""
+        self.censuses: weakref.WeakKeyDictionary[object, Census] = weakref.WeakKeyDictionary()
+        """On the model, each census for as long as the core holds its lease."""
+        self.steps: dict[int, int] = {}
+        """How often an optimizer has stepped each tensor, by its `id`."""
+        self.stepped = 0
         self._entries: dict[str, tuple[Method, object]] = {}
+        self._forwards: weakref.WeakKeyDictionary[Method, None] = weakref.WeakKeyDictionary()
+        """All entries that scan, wherever other libraries have put them since."""
         self._last_replica: Callable[[], nn.Module | None] = lambda: None
 
     def attach(self, methods: Iterable[str] = ()) -> None:
         """Adds whichever entries are missing."""
         self._shadow("load_state_dict", self._load_state_dict)
         self._shadow("__reduce_ex__", self._reduce_ex)
+        self._shadow("_call_impl", self._call_impl)
+        self._shadow("save_pretrained", self._save)
+        for name in ("forward",) if self.prefix else (*ENTRY_POINTS, *methods):
+            self._guard_method(name)
         if self.prefix:
-            self._shadow("forward", self._entry_point)
             return
-        for name in (*ENTRY_POINTS, *methods):
-            self._shadow(name, self._entry_point)
+        for name in UNWRAPPERS if hasattr(self.module, "peft_config") else ():
+            self._shadow(name, self._unwrap)
         self._shadow("_apply", self._apply)
         self._shadow("__deepcopy__", self._deepcopy)
         self._shadow("_replicate_for_data_parallel", self._replicate)
@@ -61,7 +70,31 @@ class Attachment:
     def detach(self) -> None:
         """Restores the module. An entry that others have wrapped since stays, and does nothing."""
         self._restore(vars(self.module))
-        self._entries, self.census = {}, None
+        self._entries = {}
+
+    def latest(self) -> Census | None:
+        """The tensors as sealed, unless an update is in progress."""
+        return next(reversed(list(self.censuses.values())), None)
+
+    def note_step(self, parameters: list[Tensor]) -> None:
+        """A fused optimizer writes without torch counting it."""
+        if census := self.latest():
+            for key in (id(p) for p in parameters if id(p) in census.names):
+                self.steps[key] = self.steps.get(key, 0) + 1
+                self.stepped += 1
+
+    def _guard_method(self, name: str) -> None:
+        """Puts a scan ahead of a method, and again if another library has replaced it since."""
+        found = vars(self.module).get(name)
+        if self._is_forward(found):
+            return
+        self._entries.pop(name, None)
+        self._shadow(name, lambda original: entry_point(self.guard, original))
+        if name in self._entries:
+            self._forwards[self._entries[name][0]] = None
+
+    def _is_forward(self, value: object) -> bool:
+        return type(value) is FunctionType and value in self._forwards
 
     def _shadow(self, name: str, make: Callable[[Method], Method]) -> None:
         # A scripted module caches a method when it is first looked up, which detaching must undo.
@@ -85,46 +118,27 @@ class Attachment:
                     del state[name]
                 else:
                     state[name] = carry(previous)
+        for name in (name for name in ENTRY_POINTS if self._is_forward(state.get(name))):
+            state[name] = carry(state[name].__wrapped__)
 
-    def _entry_point(self, original: Method) -> Method:
-        guard, thread = self.guard, self.guard._thread
-        begin, finish = keep_out_of_graphs(guard._begin), keep_out_of_graphs(guard._finish)
-        # torch.compile keeps a few graphs for each code object, so each method needs its own.
-        call = FunctionType(_call.__code__.replace(), globals())
+    def _call_impl(self, original: Method) -> Method:
+        """Calling the module comes through here, whatever has become of `forward`."""
+        thread, state = self.guard._thread, vars(self.module)
+        return_to_forward = keep_out_of_graphs(self._guard_method)
 
         @run_eagerly
-        def guarded(*args: Any, **kwargs: Any) -> Any:
-            # torch.compile follows this test, so a nested entry point does not break its graph.
-            if thread.inside:
-                return call(original, args, kwargs)
-            tries, interrupt = 1, None
-            while (scan := begin()) is not None:
-                try:
-                    try:
-                        thread.inside = True
-                        return call(original, args, kwargs)
-                    except (KeyboardInterrupt, SystemExit) as caught:
-                        interrupt = caught
-                        raise
-                    finally:
-                        thread.inside = False
-                        # Also if the forward failed: damage may be why, and then that is the error.
-                        finish(scan)
-                except IntegrityError as error:
-                    if interrupt is not None:
-                        raise interrupt from None
-                    if not (error.retryable and guard._options.recheck and tries < RECHECK_TRIES):
-                        raise
-                    tries += 1
-            return call(original, args, kwargs)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not thread.inside and self._entries and not self._is_forward(state.get("forward")):
+                return_to_forward("forward")
+            return original(*args, **kwargs)
 
-        return guarded
+        return call
 
     def _apply(self, original: Method) -> Method:
         """`.to()`, `.half()`, `.cuda()`, `.share_memory()` and the like all come through here."""
 
         def apply(*args: Any, **kwargs: Any) -> Any:
-            with self.guard._updating():
+            with self.guard._updating(loads=[]):
                 return original(*args, **kwargs)
 
         return apply
@@ -133,15 +147,36 @@ class Attachment:
         def load(state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
             # torch has the better error for anything else.
             loading = state_dict if isinstance(state_dict, Mapping) else {}
-            with self.guard._updating(loading, self.prefix):
+            names = [key.removeprefix(self.prefix) for key in loading if isinstance(key, str)]
+            with self.guard._updating(self.guard._with_tied(names)):
                 return original(state_dict, *args, **kwargs)
 
         return load
+
+    def _unwrap(self, original: Method) -> Method:
+        """The guard goes with the model that these return."""
+
+        def unwrap(*args: Any, **kwargs: Any) -> Any:
+            with self.guard._updating(loads=None):
+                model = original(*args, **kwargs)
+                if isinstance(model, nn.Module):
+                    self.guard._move_to(model)
+                return model
+
+        return unwrap
+
+    def _save(self, original: Method) -> Method:
+        def save(*args: Any, **kwargs: Any) -> Any:
+            self.guard._before_copy()
+            return original(*args, **kwargs)
+
+        return save
 
     def _reduce_ex(self, original: Method) -> Method:
         """`pickle`, `torch.save`, `copy` and most `deepcopy` calls come through here."""
 
         def reduce_ex(protocol: int) -> Any:
+            self.guard._before_copy()
             parts = self._plain(original(protocol))
             self._warn_of_copy()
             return parts
@@ -160,6 +195,7 @@ class Attachment:
         """For classes that copy themselves: scripted, traced by torch.fx, or parametrized."""
 
         def deepcopy(memo: dict[int, Any]) -> Any:
+            self.guard._before_copy()
             twin: nn.Module = original(memo)
             self._restore(vars(twin), lambda previous: copy.deepcopy(previous, memo))
             self._warn_of_copy()
@@ -200,11 +236,6 @@ class Attachment:
                 )
 
 
-def _call(method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Where torch.compile starts its graph. It would not start one in a forward of torch.nn."""
-    return method(*args, **kwargs)
-
-
 def _is_bare(replica: nn.Module, model: nn.Module) -> bool:
     own = getattr(replica, "_former_parameters", None)
     same = all(replica._buffers[key] is buffer for key, buffer in model._buffers.items())
@@ -216,11 +247,3 @@ def has_method(module: nn.Module, name: str) -> bool:
     found = getattr(module, name, None)
     shadowable = not isinstance(getattr(type(module), name, None), property)
     return callable(found) and not isinstance(found, nn.Module) and shadowable
-
-
-def refuse_torchscript(how: str) -> NoReturn:
-    """TorchScript would drop the guard without a word."""
-    raise RuntimeError(
-        f"a protected model cannot be {how}, because the result would not be guarded; "
-        "call guard.detach() first, and protect the result"
-    )

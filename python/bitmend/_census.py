@@ -1,5 +1,6 @@
-"""A model's tensors at one moment: which are guarded, why the rest are not, and what changed."""
+"""A model's tensors at one moment: which are guarded, and why the rest are not."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import chain
@@ -11,7 +12,8 @@ from torch._C import DisableTorchFunction
 from torch.nn.modules.batchnorm import _NormBase
 
 from . import _fields, _native
-from ._memory import FLOATS, Held, Region, ordinals, out_of_reach
+from ._engine import OwnWrites, Region
+from ._memory import FLOATS, Held, ordinals, out_of_reach
 from ._options import Options, is_a
 
 
@@ -28,6 +30,10 @@ class Census:
         """The names of each tensor, by its `id`. Tied tensors have several."""
         self.unsaved: list[str] = []
         """Buffers that `state_dict()` leaves out."""
+        self.own_writes: dict[str, OwnWrites] = {}
+        """The tensors that a forward is likely to write to, or must not."""
+        self.sizes: dict[str, int] = {}
+        """The bytes of what is not guarded, where that is not on purpose and they are known."""
         self._norms: dict[str, nn.Module] = {}
 
         modules = list(_walk(model, "", ()))
@@ -47,42 +53,34 @@ class Census:
         raise ValueError("nothing to guard: the model has no parameters or buffers")
 
     def is_current(self) -> bool:
-        """The quick test. False may be a false alarm, which `changes` then clears."""
+        """The quick test. False may be a false alarm."""
         # A torch function mode, such as a default device, would be called twice for each tensor.
         with DisableTorchFunction():
             if not self._watch.unchanged():
                 return False
         return not self._probes or all(get(name) is held for get, name, held in self._probes)
 
-    def changes(self, now: "Census") -> dict[str, str]:
-        """The tensors that torch has recorded a change to, each with what happened to it."""
-        changes = {}
-        for name, old in self.tensors.items():
-            new = now.tensors.get(name)
-            if new is None:
-                changes[name] = "has been removed or freed"
-            elif new.tensor is not old.tensor:
-                changes[name] = "has been replaced"
-            elif new.region != old.region:
-                changes[name] = "has moved"
-            elif new.version != old.version:
-                changes[name] = "has been written to"
-        added = (name for name in now.tensors if name not in self.tensors)
-        return changes | dict.fromkeys(added, "has joined the model")
+    def is_intact(self) -> bool:
+        """Whether its tensors are unmoved and unwritten, wherever the model's are."""
+        return all(held.is_there() and not held.is_written() for held in self.tensors.values())
 
-    def require_eval(self) -> None:
-        """Refuses a forward that would itself rewrite guarded buffers."""
+    def refusal(self) -> str | None:
+        """Why no forward may run, if it would itself rewrite BatchNorm's statistics."""
         for name, norm in self._norms.items():
             if norm.training:
-                raise RuntimeError(
+                return (
                     f"{name!r} would be rewritten by this forward, because its layer is in "
                     "training mode; call model.eval() first, or train inside guard.updating()"
                 )
+        return None
 
     def _sort_tensors(self, modules: list["_Place"], options: Options) -> None:
         found: dict[str, Tensor] = {}
         above: dict[int, list[nn.Module]] = defaultdict(list)
+        observed: set[int] = set()
         for prefix, owners in modules:
+            if _is_observing(owners):
+                observed.update(id(buffer) for buffer in owners[-1]._buffers.values())
             for key, tensor in _own_tensors(owners[-1]):
                 found[prefix + key] = tensor
                 self.names[id(tensor)].append(prefix + key)
@@ -90,10 +88,14 @@ class Census:
         for name, tensor in found.items():
             if reason := options.leaves_out(self.names[id(tensor)], above[id(tensor)]):
                 self.left_out[name] = reason
+            elif id(tensor) in observed:
+                self.left_out[name] = "is rewritten by each forward while its observer is on"
             elif nn.parameter.is_lazy(tensor):
                 raise ValueError(f"{name!r} is not initialised yet; run one forward first")
             elif reason := out_of_reach(tensor):
                 self.out_of_reach[name] = reason
+                if not tensor.is_nested:
+                    self.sizes[name] = tensor.numel() * tensor.element_size()
             elif options.policy == "zscore" and tensor.dtype not in FLOATS:
                 self.left_out[name] = f"is {tensor.dtype}, which policy `zscore` does not cover"
             else:
@@ -105,6 +107,10 @@ class Census:
         self.unsaved += [
             prefix + key for key in vars(module).get("_non_persistent_buffers_set", ())
         ]
+        is_norm = is_a(module, _NormBase)
+        self.own_writes |= {prefix + key: "never" if is_norm else "expected" for key, _ in module._buffers.items()}
+        if vars(module).get("max_norm") is not None:
+            self.own_writes[prefix + "weight"] = "expected"
         hidden = {}
         packed = "holds packed quantized weights, whose memory torch does not expose"
         for key, value in vars(module).items():
@@ -124,7 +130,7 @@ class Census:
         for name, reason in hidden.items():
             unwanted = options.leaves_out([name], owners)
             (self.left_out if unwanted else self.out_of_reach)[name] = unwanted or reason
-        if is_a(module, _NormBase) and getattr(module, "track_running_stats", True):
+        if is_norm and getattr(module, "track_running_stats", True):
             for key, _ in module._buffers.items():
                 if prefix + key in self.tensors:
                     self._norms[prefix + key] = module
@@ -163,7 +169,7 @@ class Census:
                 if found := _fields.words(held):
                     words += found
                 else:
-                    stamps.append((held.tensor, held.region.address, held.version))
+                    stamps.append((held.tensor, held.region.address, held.version, held.memory.stride()))
         return _native.Watch(tables, words, stamps, norms), probes
 
 
@@ -186,6 +192,19 @@ def _own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for key, tensor in chain(module._parameters.items(), module._buffers.items()):
         if tensor is not None:
             yield key, tensor
+
+
+def _is_observing(owners: tuple[nn.Module, ...]) -> bool:
+    """Whether the last of these modules gathers statistics for quantization, which it does in
+    evaluation mode too."""
+    quantization = sys.modules.get("torch.ao.quantization")
+    if quantization is None:
+        return False
+    for owner in owners[-2:]:
+        if isinstance(owner, quantization.FakeQuantizeBase):
+            switch = owner._buffers.get("observer_enabled")
+            return switch is not None and out_of_reach(switch) is None and bool(switch.any())
+    return isinstance(owners[-1], quantization.ObserverBase)
 
 
 def is_being_exported(model: nn.Module) -> bool:

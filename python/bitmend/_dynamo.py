@@ -4,14 +4,12 @@ A compiler may reorder or drop a call that it thinks has no effect on the weight
 never part of a graph. It runs around the compiled forward instead.
 """
 
-import inspect
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
-from torch._dynamo.eval_frame import skip_code
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -19,9 +17,9 @@ _REASON = (
     "Bitmend scans the weights outside the graph. For fullgraph=True, compile the outermost "
     "module, and pass what torch.compile returns to protect()"
 )
-_EXPLAINED = (
-    {"reason": _REASON} if "reason" in inspect.signature(torch.compiler.disable).parameters else {}
-)
+# Importing `torch._dynamo` takes seconds. From torch 2.7 on, its native part can do all of this.
+_frames: Any = torch._C._dynamo.eval_frame
+_IS_NATIVE = hasattr(_frames, "_FrameExecStrategy")
 
 
 def keep_out_of_graphs(function: F) -> F:
@@ -31,12 +29,22 @@ def keep_out_of_graphs(function: F) -> F:
     def bitmend_cannot_scan_inside_a_graph(*args: Any) -> Any:
         return function(*args)
 
-    return cast(F, torch.compiler.disable(bitmend_cannot_scan_inside_a_graph, **_EXPLAINED))
+    wrapper: Any = bitmend_cannot_scan_inside_a_graph
+    if not _IS_NATIVE:
+        return cast(F, torch.compiler.disable(wrapper))
+    skip = _frames._FrameAction.SKIP
+    _frames.set_code_exec_strategy(wrapper.__code__, _frames._FrameExecStrategy(skip, skip))
+    wrapper._torchdynamo_disable, wrapper._torchdynamo_disable_msg = True, _REASON
+    return cast(F, wrapper)
 
 
 def run_eagerly(function: F) -> F:
     """No graph starts in `function`, but one may start in what it calls."""
-    skip_code(function.__code__)
+    if _IS_NATIVE:
+        actions = _frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT
+        _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(*actions))
+    else:
+        _frames.skip_code(function.__code__)
     return function
 
 

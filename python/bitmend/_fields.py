@@ -2,16 +2,23 @@
 
 Asking torch costs about 150 ns a question, or 100 µs a forward for ResNet-50, which is more than
 its scan on a GPU. The offsets are not assumed: they are found on sample tensors at import. If that
-fails, or a tensor does not bear them out, torch is asked after all.
+fails, or a tensor does not bear them out, torch is asked after all. So it is too in versions of
+torch that this was not tested with, and under `BITMEND_PROBE_TORCH=0`.
 """
 
 import ctypes
+import os
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ._memory import Held
+
+TESTED = ((2, 1), (2, 11))
+"""The first and the last version of torch whose memory is read."""
+_INLINE_AXES = 5
+"""torch keeps so many sizes, and then as many strides, in the tensor itself."""
 
 Word = tuple[int, int]
 """An address, and the 64 bits that it holds."""
@@ -22,8 +29,9 @@ class _Offsets(NamedTuple):
     """In the Python object."""
     storage: int
     start: int
+    axes: int
     counter: int
-    """These three in the TensorImpl."""
+    """These four in the TensorImpl."""
     data: int
     """In the StorageImpl."""
     version: int
@@ -42,6 +50,9 @@ def _find_offsets() -> _Offsets | None:
     def find(base: int, size: int, value: int) -> int:
         return next(offset for offset in range(8, size, 8) if _read(base + offset) == value)
 
+    version = tuple(map(int, torch.__version__.split(".")[:2]))
+    if os.environ.get("BITMEND_PROBE_TORCH") == "0" or not TESTED[0] <= version <= TESTED[1]:
+        return None
     with torch.inference_mode(False):
         sample = torch.zeros(8000, device="cpu")[7919:].data
         for _ in range(23):
@@ -64,6 +75,8 @@ def _find_offsets() -> _Offsets | None:
             impl=find(id(sample), Tensor.__mro__[1].__basicsize__, impl),
             storage=find(impl, 56, storage._cdata),
             start=find(impl, 176, 7919),
+            # The number of axes comes before the sizes.
+            axes=find(impl, 176, len(sample)) - 8,
             counter=counter,
             data=find(storage._cdata, 56, storage.data_ptr()),
             version=next(at for at in (8, 16) if _version_at(shared + at) == sample._version),
@@ -80,7 +93,7 @@ def words(held: Held) -> list[Word] | None:
 
     Each address is valid for as long as `held` lives and the words before it are unchanged.
     """
-    if OFFSETS is None:
+    if OFFSETS is None or held.memory.dim() > _INLINE_AXES:
         return None
     impl, storage = held.tensor._cdata, held.memory.untyped_storage()
     found = [
@@ -89,6 +102,10 @@ def words(held: Held) -> list[Word] | None:
         (impl + OFFSETS.start, int(held.memory.storage_offset())),
         (storage._cdata + OFFSETS.data, storage.data_ptr()),
     ]
+    axes = impl + OFFSETS.axes
+    found.append((axes, held.memory.dim()))
+    for axis, (size, stride) in enumerate(zip(held.memory.shape, held.memory.stride(), strict=True), 1):
+        found += [(axes + 8 * axis, size), (axes + 8 * (axis + _INLINE_AXES), stride)]
     if any(_read(address) != value for address, value in found):
         return None
     counter = _read(impl + OFFSETS.counter)

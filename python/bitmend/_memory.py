@@ -1,10 +1,11 @@
 """One tensor as the core sees it: a region of memory, held so that it cannot be freed."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from ._engine import Region
 
 FLOATS = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
 _DTYPES = FLOATS | {
@@ -16,18 +17,6 @@ _DTYPES = FLOATS | {
     torch.qint8: "i8",
     torch.qint32: "i32",
 }
-
-
-class Region(NamedTuple):
-    """What the native module is told of a tensor."""
-
-    name: str
-    address: int
-    axes: tuple[tuple[int, int], ...]
-    """The size and the stride of each."""
-    dtype: str
-    ordinal: int | None
-    """The CUDA device, or None for the host."""
 
 
 def out_of_reach(tensor: Tensor) -> str | None:
@@ -88,22 +77,10 @@ class Held:
         """Whether torch has recorded a write since."""
         return _version(self.tensor) != self.version
 
-    def read(self, offset: int, length: int) -> Tensor:
-        """A copy, on the host, of bytes counted from the first element."""
-        start = int(self.memory.storage_offset()) * self.memory.element_size() + offset
-        window = torch.empty(0, dtype=torch.uint8, device=self.memory.device)
-        window.set_(self.memory.untyped_storage(), start, (length,), (1,))
-        return window.to("cpu", copy=True)
-
 
 def ordinals(held: Iterable[Held]) -> list[int]:
     """The CUDA devices that hold these tensors."""
     return sorted({h.region.ordinal for h in held if h.region.ordinal is not None})
-
-
-def current_streams(devices: Iterable[int]) -> list[tuple[int, int]]:
-    """Each CUDA device with the raw handle of this thread's current stream on it."""
-    return [(ordinal, torch._C._cuda_getCurrentRawStream(ordinal)) for ordinal in devices]
 
 
 def synchronize(devices: Iterable[int]) -> None:

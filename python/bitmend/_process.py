@@ -54,12 +54,12 @@ def withdraw(guard: "Guard") -> None:
             _hooks.pop().remove()
 
 
-def refuse_nesting(guard: "Guard", model: nn.Module, census: "Census") -> None:
+def refuse_nesting(model: nn.Module, census: "Census") -> None:
     """A guard inside another would scan twice, and take the other's updates for faults."""
     for other, theirs in guards():
         attachment = other._attachment()
-        sealed = attachment and attachment.census
-        if other is guard or not sealed:
+        sealed = attachment and attachment.latest()
+        if theirs is model or not sealed:
             continue
         if theirs in model.modules() or model in theirs.modules():
             guarded = {id(held.tensor) for held in sealed.tensors.values()}
@@ -77,14 +77,13 @@ def _note_step(optimizer: Optimizer, *_: object) -> None:
         groups = optimizer.param_groups
         stepped = [p for group in groups for p in group["params"] if p.grad is not None]
         for guard, _model in live:
-            guard._note_step(stepped)
+            if attachment := guard._attachment():
+                attachment.note_step(stepped)
 
 
 def _after_fork() -> None:
     global lock
     lock = threading.RLock()
-    for guard, _ in guards():
-        guard._after_fork()
 
 
 if hasattr(os, "register_at_fork"):

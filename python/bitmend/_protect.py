@@ -30,6 +30,9 @@ def protect(
     recheck: bool = False,
     scrub_rate: float | None = None,
     methods: str | Iterable[str] | None = None,
+    backup: str | PathLike[str] | bool | None = None,
+    retire: bool = False,
+    min_coverage: float = 0.0,
 ) -> Guard:
     """Seals the model's parameters and buffers, and from now on scans them before each forward.
 
@@ -47,7 +50,7 @@ def protect(
         exclude: Leaves these out, included or not.
         on_failure: For damage beyond repair, `error` raises `IntegrityError` on every forward
             until the weights are reloaded; `approximate` repairs its outliers and goes on.
-        on_update: For a change that torch recorded but nobody declared, `error` raises
+        on_update: For an update that nobody declared, `error` raises
             `WeightsChanged`, `reseal` accepts it, and `repair` treats it as a fault.
         on_event: Called with an `Event` for each wrong element that a scan finds.
         seal: The file that `bitmend seal` wrote for the model's checkpoint. The weights are first
@@ -60,6 +63,11 @@ def protect(
         scrub_rate: Starts a thread that reads the weights at this many bytes a second and repairs
             them, so that an idle model does not collect damage.
         methods: Methods to guard besides `forward`, `generate` and `forward_features`.
+        backup: Heals damage of any size from disk: the checkpoint that the weights came from, or
+            True for the guard's own copy, which follows updates. That copy's folder is
+            `$BITMEND_BACKUP_DIR`, or else `$TMPDIR`, or else `/var/tmp`.
+        retire: Moves the weights out of memory in which a repair does not hold.
+        min_coverage: Refuses the model, with `ValueError`, if `coverage.share` is under this.
     """
     model, wrappers = unwrap(model)
     options = Options(
@@ -71,6 +79,9 @@ def protect(
         include=several(include),
         exclude=several(exclude),
         seal=seal,
+        backup=backup,
+        retire=retire,
+        min_coverage=min_coverage,
         scan_fraction=scan_fraction,
         recheck=recheck,
         scrub_rate=scrub_rate,

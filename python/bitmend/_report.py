@@ -24,7 +24,7 @@ class Event:
     """The bits written, or that a repair would write."""
     z: float | None
     """|found - median| / MAD; infinite for NaN and Inf, and None for integers."""
-    tier: Literal["code", "parity", "exponent"] | None
+    tier: Literal["code", "parity", "backup", "exponent"] | None
     """What repaired it, or None if it was left as found. Only `exponent` is approximate."""
     recurring: bool = False
     """True if this element was repaired before. Such memory should be retired."""
@@ -76,6 +76,21 @@ class Stats:
     """Seconds spent in all scans, repairs included. On a GPU, the host's part of them."""
     last_scan_time: float = field(default=0.0, compare=False)
     longest_scan_time: float = field(default=0.0, compare=False)
+    retired: int = 0
+    """Moves out of stuck memory, under `retire=True`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Health:
+    """How the weights were when the guard last looked."""
+
+    state: Literal["ok", "degraded", "failed"]
+    """`degraded`: forwards go on, but on approximate weights, on memory that is failing, or with a
+    backup that cannot supply all. `failed`: forwards fail, or are no longer guarded."""
+    reason: str | None
+    """Why the state is not `ok`."""
+    last_scan: float | None
+    """When the last scan ended, as `time.time()` gives it; None before the first."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +117,8 @@ class Coverage:
     """What is not guarded, each with the reason."""
     suspects: dict[str, str]
     """The tensors that already looked flipped when they were sealed, each with the reason."""
+    share: float = 1.0
+    """The guarded bytes over all the weights' bytes, less those excluded on purpose."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,7 +148,7 @@ class IntegrityError(RuntimeError):
 
 
 class WeightsChanged(RuntimeError):
-    """An update that torch recorded, but that nobody declared to the guard."""
+    """An update that nobody declared to the guard."""
 
     tensor: str
     """The first tensor found changed."""

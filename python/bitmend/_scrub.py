@@ -1,21 +1,19 @@
 """The thread behind `scrub_rate`.
 
-It is Python's and not the core's, because each step must first see that no tensor has moved.
+It is Python's and not the core's, because each round calls Python to see that no tensor has moved.
 """
 
 import atexit
 import logging
+import os
 import threading
 import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
-from . import _native
+from . import _threads
 
 if TYPE_CHECKING:
-    from ._guard import Guard
-
-_T = TypeVar("_T")
+    from ._base import BaseGuard
 
 _all: "weakref.WeakSet[Scrubber]" = weakref.WeakSet()
 
@@ -23,7 +21,7 @@ _all: "weakref.WeakSet[Scrubber]" = weakref.WeakSet()
 class Scrubber:
     """One guard's thread. It keeps neither the guard nor the model alive, and ends with either."""
 
-    def __init__(self, guard: "Guard") -> None:
+    def __init__(self, guard: "BaseGuard") -> None:
         self._guard = weakref.ref(guard)
         self._thread: threading.Thread | None = None
         self._stop = threading.Event()
@@ -55,24 +53,28 @@ class Scrubber:
     def _run(self, stop: threading.Event, predecessor: threading.Thread | None) -> None:
         if predecessor is not None:
             predecessor.join()
-        pause = 0.0
-        while not stop.wait(pause):
-            step = self._call(_native.Guard.scrub_step, stop)
-            damaged, pause = step or (False, _native.SCRUB_GRACE)
-            if damaged and not stop.wait(_native.SCRUB_GRACE):
-                self._call(_native.Guard.scrub_repair, stop)
+        pause: float | None = 0.0
+        with _threads.harmless():
+            while pause is not None and not stop.wait(pause):
+                pause = self._round()
 
-    def _call(self, step: Callable[[_native.Guard], _T], stop: threading.Event) -> _T | None:
+    def _round(self) -> float | None:
         guard = self._guard()
-        if guard is None or guard._attachment() is None or guard._options.scrub_rate is None:
-            stop.set()
-            return None
         try:
-            return guard._scrub(step)
+            return guard._scrub() if guard else None
         except Exception:
             # The user's `on_event` must not end the scrubbing.
             logging.getLogger("bitmend").exception("an event handler failed in the scrubber")
-            return None
+            return 0.0
+
+
+def _after_fork() -> None:
+    for scrubber in list(_all):
+        scrubber.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 @atexit.register

@@ -1,13 +1,14 @@
 //! Values across the boundary: regions come in; reports and errors go out, as instances of the
 //! package's own classes.
 
+use std::cell::RefCell;
 use std::ptr::with_exposed_provenance_mut;
 
 use bitmend::{
     Change, Coverage, DType, Damage, Device, Error, Event, Region, Report, Stats, TensorCoverage,
 };
 use pyo3::call::PyCallArgs;
-use pyo3::exceptions::{PyOSError, PyRuntimeError, PyValueError};
+use pyo3::exceptions::{PyException, PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use serde::Serialize;
@@ -15,7 +16,7 @@ use serde::de::DeserializeOwned;
 
 type Object<'py> = PyResult<Bound<'py, PyAny>>;
 
-/// A `bitmend._memory.Region`.
+/// A `bitmend._engine.Region`.
 #[derive(FromPyObject)]
 pub struct Described {
     name: String,
@@ -26,17 +27,18 @@ pub struct Described {
     ordinal: Option<usize>,
 }
 
+pub fn region(Described { name, address, axes, dtype, ordinal }: Described) -> PyResult<Region> {
+    let known = DType::ALL.iter().find(|known| known.name() == dtype);
+    let dtype = known.ok_or_else(|| PyValueError::new_err(format!("unknown dtype {dtype}")))?;
+    let region = Region::strided(name, with_exposed_provenance_mut(address), axes, *dtype);
+    Ok(region.on(ordinal.map_or(Device::Cpu, Device::Cuda)))
+}
+
 pub fn regions(described: Vec<Described>) -> PyResult<Vec<Region>> {
-    let region = |Described { name, address, axes, dtype, ordinal }| {
-        let known = DType::ALL.iter().find(|known| known.name() == dtype);
-        let dtype = known.ok_or_else(|| PyValueError::new_err(format!("unknown dtype {dtype}")))?;
-        let region = Region::strided(name, with_exposed_provenance_mut(address), axes, *dtype);
-        Ok(region.on(ordinal.map_or(Device::Cpu, Device::Cuda)))
-    };
     described.into_iter().map(region).collect()
 }
 
-fn make<'py>(py: Python<'py>, class: &str, fields: impl PyCallArgs<'py>) -> Object<'py> {
+pub fn make<'py>(py: Python<'py>, class: &str, fields: impl PyCallArgs<'py>) -> Object<'py> {
     py.import("bitmend._report")?.getattr(class)?.call1(fields)
 }
 
@@ -69,10 +71,10 @@ pub fn report<'py>(py: Python<'py>, r: &Report) -> Object<'py> {
 }
 
 pub fn stats<'py>(py: Python<'py>, s: &Stats) -> Object<'py> {
-    let Stats { scans, repaired, approximate, unrecoverable, recurring, .. } = s;
+    let Stats { scans, repaired, approximate, unrecoverable, recurring, retired, .. } = s;
     let [all, last, longest] =
         [s.scan_time, s.last_scan_time, s.longest_scan_time].map(|time| time.as_secs_f64());
-    make(py, "Stats", (scans, repaired, approximate, unrecoverable, recurring, all, last, longest))
+    make(py, "Stats", (scans, repaired, approximate, unrecoverable, recurring, all, last, longest, retired))
 }
 
 fn tensor<'py>(py: Python<'py>, t: &TensorCoverage) -> Object<'py> {
@@ -81,10 +83,41 @@ fn tensor<'py>(py: Python<'py>, t: &TensorCoverage) -> Object<'py> {
 
 pub fn coverage<'py>(py: Python<'py>, c: &Coverage) -> Object<'py> {
     let tensors = each(py, &c.tensors, tensor)?;
-    make(py, "Coverage", (c.protected_bytes, c.overhead_bytes, tensors, &c.skipped, &c.suspects))
+    let Coverage { protected_bytes, overhead_bytes, skipped, suspects, share, .. } = c;
+    make(py, "Coverage", (protected_bytes, overhead_bytes, tensors, skipped, suspects, share))
+}
+
+thread_local! {
+    /// An exception that Python raised while the core was calling it.
+    static RAISED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
+}
+
+const CARRIED: &str = "an exception in Python";
+
+/// The error that takes an exception through the core, and back to [`error`].
+pub fn carry(exception: PyErr) -> Error {
+    drop(RAISED.replace(Some(exception)));
+    Error::Model(CARRIED.into())
+}
+
+/// Keeps an interrupt that came where the core takes no error, for the end of its call.
+pub fn postpone(exception: PyErr) {
+    if !Python::attach(|py| exception.is_instance_of::<PyException>(py)) {
+        drop(RAISED.replace(Some(exception)));
+    }
+}
+
+/// The result of a call in which the core may have called Python.
+pub fn checked<T>(result: bitmend::Result<T>) -> PyResult<T> {
+    let value = result.map_err(error)?;
+    let is_interrupt = |raised: &PyErr| !Python::attach(|py| raised.is_instance_of::<PyException>(py));
+    RAISED.take().filter(is_interrupt).map_or(Ok(value), Err)
 }
 
 pub fn error(error: Error) -> PyErr {
+    if let Some(raised) = RAISED.take().filter(|_| matches!(&error, Error::Model(t) if t == CARRIED)) {
+        return raised;
+    }
     let message = error.to_string();
     let raise = |made: Object<'_>| made.map_or_else(|failure| failure, PyErr::from_value);
     match error {

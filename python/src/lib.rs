@@ -5,6 +5,7 @@
 
 mod campaign;
 mod convert;
+mod engine;
 mod guard;
 mod inject;
 mod unlocked;
@@ -29,12 +30,6 @@ fn main(py: Python<'_>, args: Vec<OsString>) -> u8 {
     })
 }
 
-/// The core's `WeightsChanged` about `tensor`, ready to raise.
-#[pyfunction]
-fn weights_changed(tensor: String, change: String) -> PyErr {
-    convert::error(bitmend::WeightsChanged::new(tensor, change).into())
-}
-
 /// How many threads scan host memory, and whose they are.
 #[pyfunction]
 fn scan_threads() -> String {
@@ -56,20 +51,17 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    bitmend::internals::remember_process();
-    unlocked::make_forks_wait()?;
+    bitmend::binding::remember_process();
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
-    module.add("SCRUB_GRACE", bitmend::internals::GRACE.as_secs_f64())?;
     module.add_class::<campaign::Results>()?;
     module.add_class::<campaign::Trials>()?;
     module.add_class::<guard::Guard>()?;
-    module.add_class::<guard::Pending>()?;
+    module.add_class::<guard::Forward>()?;
     module.add_class::<guard::Update>()?;
     module.add_class::<inject::Injection>()?;
     module.add_class::<watch::Watch>()?;
     module.add_function(wrap_pyfunction!(campaign::check_request, module)?)?;
     module.add_function(wrap_pyfunction!(show_overhead, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)?;
-    module.add_function(wrap_pyfunction!(scan_threads, module)?)?;
-    module.add_function(wrap_pyfunction!(weights_changed, module)?)
+    module.add_function(wrap_pyfunction!(scan_threads, module)?)
 }

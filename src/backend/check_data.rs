@@ -36,6 +36,11 @@ impl Code {
         self.digest != 0 && self.digest == self.second_digest(keys)
     }
 
+    /// True if either digest is this one.
+    pub fn confirms(&self, keys: &Keys, digest: u64) -> bool {
+        digest == self.digest || digest == self.second_digest(keys)
+    }
+
     /// The check data of the same bytes under a salt that is `shift` greater. Damage stays damage.
     fn salted(self, keys: &Keys, shift: u64) -> Self {
         let digest = self.digest.wrapping_add(shift);

@@ -27,6 +27,7 @@ mod shards;
 pub(crate) mod sidecar;
 mod state_dict;
 mod tensor;
+mod view;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -78,7 +79,6 @@ impl Checkpoint {
     /// # Panics
     ///
     /// If the range goes past `tensor.layout.bytes()`.
-    #[cfg_attr(not(feature = "torch"), allow(dead_code, reason = "it serves to load models"))]
     pub fn read(&self, tensor: &Tensor, start: usize, bytes: &mut [u8]) -> Result<()> {
         self.parts[tensor.part].input.read_tensor(tensor, start, bytes)
     }

@@ -90,6 +90,11 @@ impl Damaged {
         self.spans.is_empty()
     }
 
+    /// The tensors that hold it.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.spans.iter().flat_map(DamagedSpan::names)
+    }
+
     /// Adds the lost and the tainted tiles of a shard, or all if its tables are lost. No weight is read.
     pub fn note(&mut self, shard: &Shard, given_up: Option<&Lost>, config: &Config) -> Result<()> {
         let layout = &shard.layout;
@@ -160,6 +165,30 @@ impl Damaged {
                 if let Some(marker) = marker {
                     // SAFETY: as above, and the span is writable.
                     unsafe { memory::write_now(span.device, address, &marker)? };
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts the copies back wherever the marker is as it was written.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::mark`].
+    pub unsafe fn lift(&mut self) -> Result<()> {
+        for span in &mut self.spans {
+            for tile in span.tiles.iter_mut().filter(|tile| tile.marked) {
+                let (address, mut now) = (span.addresses.start + tile.place.start, vec![0; tile.place.len()]);
+                // SAFETY: passed on from the caller.
+                unsafe { memory::read_now(span.device, address, &mut now)? };
+                if let Some(found) = &tile.found
+                    && marker::bytes(span.dtype, now.len()) == Some(now)
+                {
+                    // SAFETY: as above, and a span with a marker is writable.
+                    unsafe { memory::write_now(span.device, address, found)? };
+                    // From here on it is as if nobody had declared the update.
+                    (tile.found, tile.marked) = (None, false);
                 }
             }
         }

@@ -3,21 +3,23 @@
 //! On a GPU the forward is queued behind the scan before the host knows what that found. The device
 //! repairs inside tiles by itself. Any other damage reaches the forward, whose answer is refused.
 
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
-use super::scan::{self, Extent, Ledger, Outcome};
-use super::{Guard, State, verdict};
-use crate::backend::{Backend, Exposure, Findings, Lost, Queue, Receipt, Ticket, memory};
-use crate::config::{Config, OnFailure, Statistics};
+use super::Guard;
+use super::pass::Request;
+use super::scan::{self, Desk, Extent, Mode, Outcome};
+use super::state::State;
+use crate::backend::{Backend, Exposure, Findings, Lost, Queue, Receipt, Ticket};
+use crate::config::{Config, OnFailure};
 use crate::device::Stream;
-use crate::error::{Cause, Error, IntegrityError, Result};
-use crate::report::{Damage, Report, Stats};
-use crate::seal::Shard;
+use crate::error::{Cause, IntegrityError, Result};
+use crate::report::{Damage, Report};
 
 /// One item for each GPU, with the number of its shard.
-type PerDevice<T> = SmallVec<[(usize, T); 2]>;
+pub(super) type PerDevice<T> = SmallVec<[(usize, T); 2]>;
 
 /// A scan that was started ahead of a forward. Hand it to [`Guard::finish`].
 ///
@@ -25,16 +27,55 @@ type PerDevice<T> = SmallVec<[(usize, T); 2]>;
 #[derive(Debug)]
 #[must_use = "the forward's answer is not to be trusted until `Guard::finish` accepts this"]
 pub struct Pending {
-    /// From the devices that were scanned at once.
-    report: Report,
+    /// From the devices that have been heard.
+    pub(crate) report: Report,
     tickets: PerDevice<Ticket>,
     /// Where the forward runs.
-    streams: SmallVec<[Stream; 2]>,
+    pub(crate) streams: SmallVec<[Stream; 2]>,
     generation: u64,
-    /// The guard's count of changed weights before the forward.
-    changes: u64,
+    /// The guard's counts before the forward.
+    pub(crate) disturbances: u64,
+    relapses: u64,
     /// The time that it took to queue the scans.
     spent: Duration,
+}
+
+impl Pending {
+    pub(super) fn new(
+        state: &State,
+        streams: &[Stream],
+        tickets: PerDevice<Ticket>,
+        spent: Duration,
+    ) -> Self {
+        Self {
+            report: Report::CLEAN,
+            tickets,
+            streams: streams.into(),
+            generation: state.generation,
+            disturbances: state.disturbances(),
+            relapses: state.books.cells.relapses,
+            spent,
+        }
+    }
+
+    pub(crate) fn is_queued(&self) -> bool {
+        !self.tickets.is_empty()
+    }
+
+    /// Fails unless the weights were the same from this scan to the `second`. A flip in between is
+    /// either found by that one or was counted by another, and both move the count.
+    pub(crate) fn rechecked(self, second: Self) -> Result<Report> {
+        if second.disturbances != self.disturbances {
+            return Err(IntegrityError::new(Cause::Disturbed, Vec::new()).into());
+        }
+        let (mut report, mut second) = (self.report, second.report);
+        if !second.damaged.is_empty() {
+            // Both scans report the damage that stands.
+            (report.damaged, second.approximate) = (Vec::new(), 0);
+        }
+        report.absorb(second);
+        Ok(report)
+    }
 }
 
 impl Guard {
@@ -45,23 +86,7 @@ impl Guard {
     /// or captured if the stream is being captured, and is not waited for. Host memory, and a GPU
     /// with no stream named or with live statistics, is scanned and repaired before this returns.
     pub fn begin(&self, streams: &[Stream]) -> Result<Pending> {
-        let (state, start) = (self.state(), Instant::now());
-        let (mut state, (mut outcome, tickets)) =
-            self.attempt(state, |state| state.begin(&self.config, streams))?;
-        let (generation, changes, spent) =
-            (state.generation, state.stats.changes(), start.elapsed());
-        if tickets.is_empty() {
-            state.stats.time_scan(spent);
-        }
-        self.announce(state, &mut outcome.report);
-        Ok(Pending {
-            report: verdict(outcome)?,
-            tickets,
-            streams: streams.into(),
-            generation,
-            changes,
-            spent,
-        })
+        self.pass_unasked(&Request { streams, queued: true, ..Request::now(Extent::Share) })
     }
 
     /// Waits for the scan that [`Self::begin`] started, but not for the forward. On an error, throw
@@ -69,47 +94,65 @@ impl Guard {
     ///
     /// With several forwards in flight, each repair is in one report, not always its own forward's.
     ///
-    /// Under [`Config::recheck`] it does wait for the streams that `begin` was given, which must
-    /// still exist, and then scans again.
-    pub fn finish(&self, pending: Pending) -> Result<Report> {
-        let Pending { mut report, tickets, streams, generation, changes, spent } = pending;
-        if !tickets.is_empty() {
-            let start = Instant::now();
-            let wait = |(shard, ticket): (usize, Ticket)| Ok((shard, ticket.wait()?));
-            let receipts = tickets.into_iter().map(wait).collect::<Result<PerDevice<_>>>()?;
-            let finish = |state: &mut State| state.finish(&self.config, generation, &receipts);
-            let (mut state, mut judgement) = self.attempt(self.state(), finish)?;
-            state.stats.time_scan(spent + start.elapsed());
-            self.announce(state, &mut judgement.outcome.report);
-            report.absorb(judgement.verdict()?);
+    /// After a repair, and under [`Config::recheck`], it does wait for the streams that `begin` was
+    /// given, which must still exist, and then reads weights again.
+    pub fn finish(&self, mut pending: Pending) -> Result<Report> {
+        self.collect(&mut pending, true)?;
+        self.confirm(&pending)?;
+        if !self.config.recheck || !self.can_recheck(&pending)? {
+            return Ok(pending.report);
         }
-        if self.config.recheck {
-            let mut second = self.recheck(&streams, generation, changes)?;
-            if !second.damaged.is_empty() {
-                // Both scans report the damage that stands.
-                (report.damaged, second.approximate) = (Vec::new(), 0);
-            }
-            report.absorb(second);
-        }
-        Ok(report)
+        let request = Request { streams: &pending.streams, ..Request::now(Extent::Whole) };
+        let second = self.pass_unasked(&request)?;
+        pending.rechecked(second)
     }
 
-    /// Fails unless the weights have been the same since a forward began. A flip since then is
-    /// either found by this scan or was counted by an earlier one, and both move the count.
-    fn recheck(&self, streams: &[Stream], generation: u64, changes: u64) -> Result<Report> {
-        let disturbed = || IntegrityError::new(Cause::Disturbed, Vec::new()).into();
-        let state = self.state();
-        if state.seal.is_none() && state.stats.changes() == changes {
-            return Ok(Report::CLEAN);
-        } else if state.active().is_err() || state.generation != generation {
-            return Err(disturbed());
+    /// Hears the scans that were queued. Without `may_write`, no region is touched.
+    pub(crate) fn collect(&self, pending: &mut Pending, may_write: bool) -> Result<()> {
+        if !pending.is_queued() {
+            return Ok(());
         }
-        state.wait(streams)?;
-        let scan = |state: &mut State| state.scan(&self.config, Extent::Whole, true);
-        let (state, mut outcome) = self.attempt(state, scan)?;
-        let moved = state.stats.changes() != changes;
-        self.announce(state, &mut outcome.report);
-        verdict(outcome).and_then(|report| if moved { Err(disturbed()) } else { Ok(report) })
+        let start = Instant::now();
+        let wait = |(shard, ticket): (usize, Ticket)| Ok((shard, ticket.wait()?));
+        let receipts = pending.tickets.drain(..).map(wait).collect::<Result<PerDevice<_>>>()?;
+        let mode = if may_write { Mode::Repair } else { Mode::Look };
+        let hear = |state: &mut State| state.hear(&self.config, pending.generation, &receipts, mode);
+        let (mut state, mut judgement) = self.attempt(self.state(), hear)?;
+        state.books.stats.time_scan(pending.spent + start.elapsed());
+        self.announce(state, &mut judgement.outcome.report);
+        pending.report.absorb(judgement.verdict()?);
+        Ok(())
+    }
+
+    /// False if [`Self::confirm`] has nothing to do.
+    pub(crate) fn has_to_confirm(&self, pending: &Pending) -> bool {
+        self.shared.is_watching_cells.load(SeqCst)
+            || self.shared.relapses.load(SeqCst) != pending.relapses
+    }
+
+    /// Fails unless the latest repairs have held since the scan.
+    pub(crate) fn confirm(&self, pending: &Pending) -> Result<()> {
+        if !self.has_to_confirm(pending) {
+            return Ok(());
+        }
+        let confirm = |state: &mut State| state.confirm(&self.config, &pending.streams, false);
+        let (state, error) = self.attempt(self.state(), confirm)?;
+        // Another thread's scan may have repaired the cell again.
+        let missed = state.books.cells.relapses != pending.relapses;
+        self.release(state, Vec::new(), &[]);
+        let error = error.or_else(|| missed.then(|| IntegrityError::new(Cause::Relapsed, Vec::new())));
+        error.map_or(Ok(()), |error| Err(error.into()))
+    }
+
+    /// Whether there are weights to scan again after a forward. It fails if they are not the same.
+    pub(crate) fn can_recheck(&self, pending: &Pending) -> Result<bool> {
+        let state = self.state();
+        let is_same = state.disturbances() == pending.disturbances;
+        match &state.seal {
+            None if is_same => Ok(false),
+            Some(_) if state.suspended.is_none() => Ok(true),
+            _ => Err(IntegrityError::new(Cause::Disturbed, Vec::new()).into()),
+        }
     }
 
     /// Collects what scans found that ran without the host, and fails while known damage remains.
@@ -120,8 +163,11 @@ impl Guard {
     pub fn poll(&self) -> Result<Report> {
         let mut state = self.state();
         let mut judgement = state.poll(&self.config)?;
+        let relapse = state.confirm(&self.config, &[], true);
+        let standing = state.books.cells.error(state.active()?);
         self.announce(state, &mut judgement.outcome.report);
-        judgement.verdict()
+        let report = judgement.verdict()?;
+        relapse?.or(standing).map_or(Ok(report), |error| Err(error.into()))
     }
 }
 
@@ -153,11 +199,11 @@ impl Judgement {
     /// Adds one device's findings, which `ask` gets from its queue.
     fn hear(
         &mut self,
-        (shard, ledger, stats): (&mut Shard, &mut Ledger, &mut Stats),
-        config: &Config,
+        mut desk: Desk<'_>,
+        mode: Mode,
         ask: impl FnOnce(&mut dyn Queue, &mut Findings) -> Result<Exposure>,
     ) -> Result<()> {
-        let mut exposure = Exposure::None;
+        let (config, mut exposure) = (desk.config, Exposure::None);
         let find = |backend: &mut dyn Backend, given_up: &Lost, findings: &mut Findings| {
             let all = 0..backend.tiles();
             let Some(queue) = backend.queue() else {
@@ -170,12 +216,13 @@ impl Judgement {
                 exposure = Exposure::NewDamage;
             }
             // The parity rebuilds a tile from all others, so those have to be repaired first.
-            if config.scan_fraction < 1.0 && findings.lost != *given_up {
+            if mode != Mode::Look && config.scan_fraction < 1.0 && findings.lost != *given_up {
                 backend.scan(all, true, given_up, findings)?;
             }
             Ok(())
         };
-        self.outcome.absorb(scan::conclude(shard, ledger, config, true, None, stats, find)?);
+        self.outcome.absorb(desk.conclude(mode, None, find)?);
+        let Desk { shard, ledger, .. } = desk;
         if exposure == Exposure::TablesLost {
             return Err(shard.layout.tables_lost());
         }
@@ -184,7 +231,7 @@ impl Judgement {
     }
 
     fn verdict(self) -> Result<Report> {
-        let report = verdict(self.outcome)?;
+        let report = self.outcome.verdict()?;
         match self.spoilt_by {
             None => Ok(report),
             Some(damage) => Err(IntegrityError::new(Cause::Overtaken, damage).into()),
@@ -192,57 +239,13 @@ impl Judgement {
     }
 }
 
-/// Refuses a capture under an option that needs the host on every forward.
-fn vet_capture(shard: &mut Shard, stream: &Stream, config: &Config) -> Result<()> {
-    let refusal = if config.statistics == Statistics::Live {
-        "statistics `live` cannot be captured in a CUDA graph; use `sealed`"
-    } else if config.recheck {
-        "recheck cannot be captured in a CUDA graph; capture a guard without it"
-    } else {
-        return Ok(());
-    };
-    // SAFETY: whoever made the `Stream` vouched for it.
-    let capturing = shard.backend.queue().map(|queue| unsafe { queue.is_capturing(stream.handle) });
-    if capturing.transpose()? == Some(true) { Err(Error::Invalid(refusal.into())) } else { Ok(()) }
-}
-
 impl State {
-    fn begin(
-        &mut self,
-        config: &Config,
-        streams: &[Stream],
-    ) -> Result<(Outcome, PerDevice<Ticket>)> {
-        self.active()?;
-        let (mut outcome, mut tickets) = (self.marks(config, true), PerDevice::new());
-        let mut scanned = false;
-        let begun = self.each_shard(|number, shard, ledger, stats| {
-            let stream = streams.iter().find(|stream| stream.device == shard.layout.device);
-            if let Some(stream) = stream {
-                vet_capture(shard, stream, config)?;
-                if config.statistics == Statistics::Sealed {
-                    let tiles = ledger.next_share(shard, config);
-                    if let Some(queue) = shard.backend.queue() {
-                        // SAFETY: whoever made the `Stream` vouched for it.
-                        let ticket = unsafe { queue.enqueue(tiles, stream.handle)? };
-                        tickets.extend(ticket.map(|ticket| (number, ticket)));
-                        return Ok(());
-                    }
-                }
-            }
-            scanned = true;
-            memory::wait(shard.layout.device, streams)?;
-            outcome.absorb(scan::scan(shard, ledger, config, Extent::Share, true, stats)?);
-            Ok(())
-        });
-        self.stats.scans += u64::from(scanned || !tickets.is_empty());
-        begun.map(|()| (outcome, tickets))
-    }
-
-    fn finish(
+    fn hear(
         &mut self,
         config: &Config,
         generation: u64,
         receipts: &[(usize, Receipt)],
+        mode: Mode,
     ) -> Result<Judgement> {
         let mut judgement = Judgement::new(Outcome::CLEAN);
         if generation != self.generation || self.active().is_err() {
@@ -250,11 +253,11 @@ impl State {
             receipts.iter().for_each(|(_, r)| judgement.expose(r.exposure, config, Vec::new));
             return Ok(judgement);
         }
-        self.each_shard(|number, shard, ledger, stats| {
+        self.each_shard(config, |number, desk| {
             let Some((_, receipt)) = receipts.iter().find(|(shard, _)| *shard == number) else {
                 return Ok(());
             };
-            judgement.hear((shard, ledger, stats), config, |queue, findings| {
+            judgement.hear(desk, mode, |queue, findings| {
                 queue.collect(receipt, findings).map(|()| receipt.exposure)
             })
         })?;
@@ -266,9 +269,15 @@ impl State {
         if let Some(error) = &self.tables_lost {
             return Err(error.clone().into());
         }
-        let mut judgement = Judgement::new(self.marks(config, true));
-        self.each_shard(|_, shard, ledger, stats| {
-            judgement.hear((shard, ledger, stats), config, |queue, findings| queue.poll(findings))
+        let mut judgement = Judgement::new(self.taints(config));
+        self.each_shard(config, |_, desk| {
+            if desk.shard.backend.queue().is_some() {
+                return judgement.hear(desk, Mode::Repair, |queue, findings| queue.poll(findings));
+            }
+            let mut standing = scan::standing(desk.shard, desk.ledger.lost_weights(desk.shard), config);
+            standing.explain(desk.books);
+            judgement.outcome.absorb(standing);
+            Ok(())
         })?;
         Ok(judgement)
     }

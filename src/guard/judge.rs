@@ -4,6 +4,7 @@
 //! tensors with values that look like weights.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use super::sample::{self, Pattern, Scale};
 use super::shard::Shard;
@@ -38,6 +39,58 @@ pub(super) fn news(shard: &Shard, dirty: &Lost, given_up: &Lost) -> BTreeMap<usi
     groups
 }
 
+/// What has become of each group in `news`.
+pub(super) fn patterns(
+    shard: &Shard,
+    news: &BTreeMap<usize, Lost>,
+    given_up: &Lost,
+    repaired: &[Change],
+) -> Result<Vec<(usize, Pattern)>> {
+    let groups: Vec<usize> = news.keys().copied().collect();
+    let samples = sample::take(shard, &groups, repaired)?;
+    let pattern = |(&group, now)| (group, sample::pattern(shard, group, now, given_up));
+    Ok(groups.iter().zip(&samples).map(pattern).collect())
+}
+
+/// How long changes have to stand still before they are not a write that is still under way. An
+/// engine records a write only when it is complete. `has_rivals` says whether this process has
+/// threads that may be making one; another process may always be.
+pub(super) fn patience(
+    shard: &mut Shard,
+    news: &BTreeMap<usize, Lost>,
+    given_up: &Lost,
+    has_rivals: bool,
+) -> Result<Duration> {
+    const FEW: usize = 64;
+    let patterns = patterns(shard, news, given_up, &[])?;
+    let has = |wanted: &[Pattern]| patterns.iter().any(|(_, pattern)| wanted.contains(pattern));
+    let millis = if has(&[Pattern::Noise]) {
+        0
+    } else if has(&[Pattern::Partial]) {
+        250
+    } else if has(&[Pattern::Rewritten]) {
+        25
+    } else if !has_rivals {
+        0
+    } else if has(&[Pattern::Fill, Pattern::Unclear]) {
+        25
+    } else {
+        let layout = shard.layout.clone();
+        let some: Lost = news.values().flatten().take(FEW).map(|(&tile, &mark)| (tile, mark)).collect();
+        let wait = |c: &Change| match layout.groups[layout.spans[c.span].group].dtype {
+            dtype if sample::is_certain_flip(dtype, c.new, c.old) => 0,
+            _ if (c.old ^ c.new).count_ones() == 1 => 2,
+            _ => 25,
+        };
+        let of_tile = |changes: Option<Vec<Change>>| match changes {
+            Some(changes) => changes.iter().map(wait).max().unwrap_or(0),
+            None => 25,
+        };
+        differences(shard, &some)?.into_values().map(of_tile).max().unwrap_or(0)
+    };
+    Ok(Duration::from_millis(millis))
+}
+
 /// Judges the groups in `news`. `repaired` is what a GPU has written to them already.
 pub(super) fn judge(
     shard: &mut Shard,
@@ -47,11 +100,7 @@ pub(super) fn judge(
     config: &Config,
 ) -> Result<Verdict> {
     let layout = shard.layout.clone();
-    let groups: Vec<usize> = news.keys().copied().collect();
-    let samples = sample::take(shard, &groups, repaired)?;
-    let patterns: Vec<(usize, Pattern)> = (groups.iter().zip(&samples))
-        .map(|(&group, now)| (group, sample::pattern(shard, group, now, given_up)))
-        .collect();
+    let patterns = patterns(shard, news, given_up, repaired)?;
     let having = |wanted: &[Pattern]| -> Vec<usize> {
         patterns.iter().filter(|(_, pattern)| wanted.contains(pattern)).map(|pair| pair.0).collect()
     };
@@ -159,4 +208,15 @@ pub(super) fn differences(
         }
     }
     Ok(differences)
+}
+
+/// True if these tiles differ from their seal only by what is certain to be flips.
+pub(super) fn are_flips(shard: &mut Shard, dirty: &Lost) -> Result<bool> {
+    let layout = shard.layout.clone();
+    let is_flip = |change: &Change| {
+        let dtype = layout.groups[layout.spans[change.span].group].dtype;
+        sample::is_certain_flip(dtype, change.new, change.old)
+    };
+    let differences = differences(shard, dirty)?;
+    Ok(differences.values().all(|changes| changes.as_ref().is_some_and(|c| c.iter().all(is_flip))))
 }

@@ -43,19 +43,22 @@ fn places(layout: &Layout, group: usize) -> Vec<(usize, Range<usize>)> {
 pub(super) fn take(shard: &Shard, groups: &[usize], undo: &[Change]) -> Result<Vec<Sample>> {
     let layout = &shard.layout;
     let pieces: Vec<_> = groups.iter().map(|&group| places(layout, group)).collect();
-    let place = |(span, bytes): &(usize, Range<usize>)| Place {
-        device: layout.device,
-        address: layout.spans[*span].addresses.start + bytes.start,
-        width: bytes.len(),
+    // A GPU loads whole words, or else single bytes.
+    let step = |bytes: &Range<usize>| if bytes.len() == PIECE_BYTES { PIECE_BYTES } else { 1 };
+    let parts = |(span, bytes): &(usize, Range<usize>)| {
+        let (device, start, width) = (layout.device, layout.spans[*span].addresses.start, step(bytes));
+        bytes.clone().step_by(width).map(move |at| Place { device, address: start + at, width })
     };
     // SAFETY: the bytes lie in spans, and whoever uses a shard vouches for those.
-    let mut bits = unsafe { memory::gather_now(pieces.iter().flatten().map(place))? }.into_iter();
+    let mut bits = unsafe { memory::gather_now(pieces.iter().flatten().flat_map(parts))? }.into_iter();
     let found: HashMap<_, _> = undo.iter().map(|c| ((c.span, c.offset), c.old)).collect();
     let mut samples = vec![Sample::default(); groups.len()];
     for ((sample, &group), pieces) in samples.iter_mut().zip(groups).zip(pieces) {
         let width = layout.groups[group].dtype.size();
-        for ((piece, (span, bytes)), bits) in sample.iter_mut().zip(pieces).zip(&mut bits) {
-            *piece = bits.to_le_bytes();
+        for (piece, (span, bytes)) in sample.iter_mut().zip(pieces) {
+            for (part, bits) in piece[..bytes.len()].chunks_mut(step(&bytes)).zip(&mut bits) {
+                part.copy_from_slice(&bits.to_le_bytes()[..part.len()]);
+            }
             for (element, offset) in piece.chunks_mut(width).zip(bytes.step_by(width)) {
                 if let Some(old) = found.get(&(span, offset)) {
                     element.copy_from_slice(&old.to_le_bytes()[..width]);
@@ -81,6 +84,12 @@ pub(super) enum Pattern {
     Unclear,
     /// All of it holds new values that look like weights.
     Rewritten,
+}
+
+impl Pattern {
+    pub fn has_new_weights(self) -> bool {
+        matches!(self, Self::Partial | Self::Unclear | Self::Rewritten)
+    }
 }
 
 /// Compares a group's sample with the sealed one, except in tiles that are known to be damaged.
@@ -116,10 +125,7 @@ pub(super) fn pattern(shard: &Shard, group: usize, now: &Sample, given_up: &Lost
     let untouched = |piece: &Vec<(u64, u64)>| piece.iter().all(|(old, new)| old == new);
     let has_gap = pieces.windows(3).any(|three| three.iter().all(untouched));
     let whole = all_changed || 4 * written >= sampled.len() && !has_gap;
-    let is_constant = |values: &mut dyn Iterator<Item = u64>| {
-        let first = values.next();
-        values.all(|value| Some(value) == first)
-    };
+    let is_constant = |values: &mut dyn Iterator<Item = u64>| BTreeSet::from_iter(values).len() <= 1;
     if count > 1 && is_constant(&mut changed.iter().map(|pair| pair.1)) {
         return match changed.len() {
             1 => Pattern::Sparse,
@@ -135,6 +141,13 @@ pub(super) fn pattern(shard: &Shard, group: usize, now: &Sample, given_up: &Lost
     } else {
         Pattern::Unclear
     }
+}
+
+/// True if a group's sample holds one value and no other.
+pub(super) fn is_constant(shard: &Shard, group: usize, now: &Sample) -> bool {
+    let (dtype, places) = (shard.layout.groups[group].dtype, places(&shard.layout, group));
+    let values = places.iter().zip(now).flat_map(|((_, at), piece)| dtype.elements(&piece[..at.len()]));
+    values.collect::<BTreeSet<_>>().len() == 1
 }
 
 /// One bit, unless it is the step between neighbouring values that a small update makes in 16 bits.

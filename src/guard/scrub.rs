@@ -8,12 +8,14 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use super::Guard;
+use super::pass::Request;
 use super::scan::Extent;
-use super::{Guard, State};
+use super::state::State;
 use crate::backend::Findings;
 use crate::code::TILE_BYTES;
 use crate::error::{Error, Result};
-use crate::report::Report;
+use crate::forks;
 
 /// Few enough tiles that no other thread is woken to help, and that a forward hardly waits.
 const MAX_STEP_TILES: usize = 48;
@@ -23,7 +25,7 @@ const STEPS_PER_SECOND: f64 = 20.0;
 const MIN_PAUSE: Duration = Duration::from_micros(100);
 /// The wait before a repair. torch records a write only when it is complete, and one that is
 /// still under way must not be taken for damage. It is also the wait while scrubbing is barred.
-pub const GRACE: Duration = Duration::from_millis(200);
+pub(crate) const GRACE: Duration = Duration::from_millis(200);
 
 /// What one step of scrubbing saw.
 #[derive(Debug, Clone, Copy)]
@@ -46,7 +48,7 @@ pub(super) struct Cursor {
 impl State {
     /// Looks at the next tiles, and returns their bytes and whether they hold new damage.
     fn look_ahead(&mut self, count: usize) -> Result<(usize, bool)> {
-        let Some(seal) = self.seal.as_mut().filter(|_| !self.updating) else {
+        let Some(seal) = self.seal.as_mut().filter(|_| self.suspended.is_none()) else {
             return Ok((0, false));
         };
         let Cursor { shard: number, tile, .. } = self.scrubbed;
@@ -58,16 +60,11 @@ impl State {
             if last { ((number + 1) % shards, 0) } else { (number, tiles.end) };
 
         let mut findings = Findings::default();
-        shard.backend.scan(tiles.clone(), false, &ledger.given_up, &mut findings)?;
-        // A read-only tile stays as it is, and a look lists its wrong elements again.
+        let dirty = shard.backend.peek(tiles.clone(), &mut findings)?;
+        let is_new = dirty.iter().any(|(tile, digest)| ledger.given_up.get(tile) != Some(digest));
         let layout = &shard.layout;
-        findings.changes.retain(|change| {
-            let tile = layout.spans[change.span].first_tile + change.offset / TILE_BYTES;
-            !ledger.given_up.contains_key(&tile)
-        });
-        findings.lost.retain(|tile, digest| ledger.given_up.get(tile) != Some(digest));
         let len = |tile| if tile < layout.tiles { layout.tile(tile).1.len() } else { TILE_BYTES };
-        Ok((tiles.map(len).sum(), !findings.is_clean()))
+        Ok((tiles.map(len).sum(), is_new || findings.check_data > 0))
     }
 }
 
@@ -88,69 +85,60 @@ impl Guard {
         Step { damaged, pause: pause.saturating_sub(start.elapsed()).max(MIN_PAUSE) }
     }
 
-    /// Repairs after a step that saw damage, and returns the call that tells the user. What cannot
-    /// be repaired is only logged here; the next forward fails for it.
-    pub(crate) fn scrub_repair(&self) -> impl FnOnce() {
-        let mut state = self.state();
-        let (mut report, mut lines) = (Report::CLEAN, Vec::new());
-        if state.scrubbed.damaged && state.active().is_ok() {
-            match state.scan(&self.config, Extent::Whole, true) {
-                Ok(outcome) => {
-                    report = outcome.report;
-                    lines = state.note(&mut report);
-                }
-                Err(error) => lines.extend(state.journal.fail(&error)),
-            }
+    /// Whether the last step saw damage. It says so only once.
+    pub(crate) fn take_scrub_alarm(&self) -> bool {
+        std::mem::take(&mut self.state().scrubbed.damaged)
+    }
+
+    /// Repairs after a step that saw damage. What cannot be repaired is only logged here; the next
+    /// forward fails for it.
+    pub(crate) fn scrub_repair(&self) {
+        if self.take_scrub_alarm() {
+            let _logged = self.repair(&Request::now(Extent::Whole));
         }
-        move || self.tell(&report, &lines)
+    }
+
+    /// The scrubber's round. Returns how long to wait for the next.
+    pub(super) fn scrub(&self) -> Duration {
+        self.scrub_repair();
+        let step = self.scrub_step();
+        if step.damaged { GRACE } else { step.pause }
     }
 }
 
 /// The running thread. Dropping this stops it, and waits for its step to end.
 pub(crate) struct Scrubber {
     thread: Option<(Sender<()>, JoinHandle<()>)>,
-    process: u32,
+    forks: u64,
 }
 
 impl Scrubber {
-    /// Starts scrubbing for `guard`, if its options ask for that. `gate` calls its argument if the
-    /// sealed regions are safe to touch, and keeps them so meanwhile; it must not block.
-    pub fn start(
-        guard: &Guard,
-        gate: impl Fn(&mut dyn FnMut()) + Send + 'static,
-    ) -> Result<Option<Self>> {
-        if guard.config.scrub_rate.is_none() {
-            return Ok(None);
-        }
-        forks::watch();
-        let (guard, (stop, stopped)) = (guard.twin(), mpsc::channel());
+    /// Calls `round` over and over, each time after the pause that it has asked for.
+    pub fn start(round: impl Fn() -> Duration + Send + 'static) -> Result<Self> {
+        let (stop, stopped) = mpsc::channel();
         let scrub = move || {
-            let wait = |time| stopped.recv_timeout(time) == Err(RecvTimeoutError::Timeout);
             let mut pause = MIN_PAUSE;
-            while wait(pause) {
-                let mut step = Step { damaged: false, pause: GRACE };
-                forks::hold_off(|| gate(&mut || step = guard.scrub_step()));
-                if step.damaged && wait(GRACE) {
-                    let mut tell = None;
-                    forks::hold_off(|| gate(&mut || tell = Some(guard.scrub_repair())));
-                    // The user's handler runs with nothing held, so it may update or fork.
-                    tell.into_iter().for_each(|tell| tell());
-                }
-                pause = step.pause;
+            while stopped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
+                pause = round();
             }
         };
         let thread = thread::Builder::new().name("bitmend-scrub".into()).spawn(scrub);
         let thread =
             thread.map_err(|e| Error::Device(format!("cannot start the scrubber: {e}")))?;
-        Ok(Some(Self { thread: Some((stop, thread)), process: std::process::id() }))
+        Ok(Self { thread: Some((stop, thread)), forks: forks::count() })
+    }
+
+    /// True in a forked child, which has no such thread.
+    pub fn is_left_behind(&self) -> bool {
+        self.forks != forks::count()
     }
 }
 
 impl Drop for Scrubber {
     fn drop(&mut self) {
         let Some((stop, thread)) = self.thread.take() else { return };
-        if self.process != std::process::id() {
-            // A forked child has no such thread, and the channel may be locked for good.
+        if self.is_left_behind() {
+            // The channel may be locked for good.
             return std::mem::forget((stop, thread));
         }
         drop(stop);
@@ -159,53 +147,5 @@ impl Drop for Scrubber {
             // It fails only if the user's handler panicked, which has been printed.
             let _ = thread.join();
         }
-    }
-}
-
-/// A child forked in the middle of a step would inherit the guard's lock, and no thread to free it.
-mod forks {
-    use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-
-    static STEPS: AtomicUsize = AtomicUsize::new(0);
-    static FORKS: AtomicUsize = AtomicUsize::new(0);
-
-    /// Calls `step` unless a fork is under way, and makes any fork wait for it.
-    pub fn hold_off(step: impl FnOnce()) {
-        struct Counted;
-        impl Drop for Counted {
-            fn drop(&mut self) {
-                STEPS.fetch_sub(1, SeqCst);
-            }
-        }
-        STEPS.fetch_add(1, SeqCst);
-        let _counted = Counted;
-        if FORKS.load(SeqCst) == 0 {
-            step();
-        }
-    }
-
-    #[cfg(not(unix))]
-    pub fn watch() {}
-
-    #[cfg(unix)]
-    pub fn watch() {
-        extern "C" fn before() {
-            FORKS.fetch_add(1, SeqCst);
-            while STEPS.load(SeqCst) > 0 {
-                std::thread::sleep(super::MIN_PAUSE);
-            }
-        }
-        extern "C" fn in_parent() {
-            FORKS.fetch_sub(1, SeqCst);
-        }
-        extern "C" fn in_child() {
-            FORKS.store(0, SeqCst);
-            STEPS.store(0, SeqCst);
-        }
-        static ONCE: std::sync::Once = std::sync::Once::new();
-        ONCE.call_once(|| {
-            // SAFETY: the handlers only touch atomics and sleep, which is allowed around a fork.
-            unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
-        });
     }
 }

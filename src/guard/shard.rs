@@ -30,8 +30,6 @@ pub(crate) struct Shard {
     pub(super) suspects: BTreeMap<usize, String>,
     /// The groups that have no check data yet.
     pub(super) unsealed: BTreeSet<usize>,
-    /// Until it is sealed: the old and the new number of each span that has inherited check data.
-    pub(super) origins: Vec<(usize, usize)>,
     /// Tiles that were sealed with damage in them.
     pub(super) tainted: BTreeMap<usize, Taint>,
     /// The parity was computed over tiles that were not as sealed.
@@ -64,7 +62,6 @@ impl Shard {
             checksums: BTreeMap::new(),
             suspects: BTreeMap::new(),
             unsealed: (0..groups).collect(),
-            origins: Vec::new(),
             tainted: BTreeMap::new(),
             stale_parity: false,
         };
@@ -84,6 +81,9 @@ impl Shard {
                 let Some(&origin) = before.groups_of(|name| name == first.name).first() else {
                     continue;
                 };
+                if !before.regions_of(origin).any(|old| old.has_layout_of(first)) {
+                    continue;
+                }
                 let old_start = before.spans[before.groups[origin].spans[0]].addresses.start;
                 (origin, old_start.wrapping_sub(start))
             } else {
@@ -107,7 +107,6 @@ impl Shard {
                 self.suspects.extend(old.suspects.get(&origin).map(|why| (group, why.clone())));
             }
         }
-        self.origins.clone_from(&spans);
         if config.policy == Policy::Exact {
             self.check_data(config).inherit(&old.check_data(config), &Keys::new(seed), &spans)?;
         }

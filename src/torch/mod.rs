@@ -1,11 +1,11 @@
-//! The adapter for tch: turns a module's tensors into regions, keeps their memory alive, and runs
-//! the guard around each forward.
+//! The adapter for tch: turns a module's tensors into regions, keeps their memory alive, and hands
+//! each forward to the protocol.
 
 mod failure;
 mod guarded;
 pub(crate) mod libtorch;
 mod network;
-mod replaced;
+mod seats;
 mod weights;
 
 pub use guarded::Guarded;

@@ -73,6 +73,14 @@ impl Network {
         }
     }
 
+    /// How many forwards of a native module can run at a time.
+    pub(super) fn workers(&self) -> usize {
+        match &self.modules {
+            Modules::Native { workers, .. } => workers.len(),
+            Modules::Script(_) => 0,
+        }
+    }
+
     /// Takes an idle module, or else waits for the next one in rotation.
     pub(super) fn turn(&self) -> Turn<'_> {
         let (workers, next) = match &self.modules {
@@ -94,6 +102,7 @@ impl Network {
         self.turn().forward(input)
     }
 
+    #[cfg(feature = "cli")]
     pub(crate) fn inject(&mut self, fault: &Fault, seed: u64) -> Result<Injection> {
         let regions = weights::regions(&self.store);
         // SAFETY: the store holds these tensors, and no forward runs while `self` is borrowed.
@@ -130,10 +139,14 @@ impl Network {
     }
 
     /// Points every worker at the weights again, after they may have moved.
-    pub(super) fn share_weights(&mut self) -> Result<()> {
+    pub(super) fn share_weights(&self) -> Result<()> {
         let Modules::Native { workers, .. } = &self.modules else { return Ok(()) };
-        let mut handles = workers.iter().filter_map(|worker| worker.handles.as_ref());
-        handles.try_for_each(|handles| share(&self.store, handles))
+        workers.iter().try_for_each(|worker| {
+            // Its module must not be running.
+            let Some(handles) = &worker.handles else { return Ok(()) };
+            let _idle = lock(&worker.module);
+            share(&self.store, handles)
+        })
     }
 
     /// The first module and the weights.

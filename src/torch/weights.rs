@@ -1,54 +1,110 @@
-//! A store's tensors as regions, and a watch that keeps their memory alive and notices when torch
-//! has moved or updated one.
+//! A store's tensors as the protocol's weights, and a hold that keeps their memory alive and notices
+//! when torch has moved or updated one.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::{Arc, Mutex};
 
-use tch::nn::VarStore;
+use tch::nn::{VarStore, Variables};
 use tch::{Kind, Tensor};
 
-use super::lock;
-use crate::device::Device;
+use super::{libtorch, lock};
+use crate::config::Config;
+use crate::device::{Device, Stream};
 use crate::dtype::DType;
-use crate::error::{Result, WeightsChanged};
+use crate::error::Result;
+use crate::guard::runs_to_guard;
+use crate::protocol::{Adapter, Hold, OwnWrites, Weight, Weights};
 use crate::region::Region;
 
-/// The tensors of a store, in the order of their names, so that a seed picks the same faults in
-/// every run.
-#[derive(Default)]
-pub(super) struct Listing {
-    pub(super) regions: Vec<Region>,
-    /// The tensors that are no plain memory, each with the reason.
-    pub(super) skipped: BTreeMap<String, String>,
+/// The tensors of a store. An update may put another store in its place.
+pub(super) type Shared = Arc<Mutex<Arc<Mutex<Variables>>>>;
+
+pub(super) struct Store {
+    pub variables: Shared,
+    pub config: Config,
+    pub is_script: bool,
 }
 
-pub(super) fn list(store: &VarStore) -> Listing {
-    let mut listing = Listing::default();
-    for (name, tensor) in store.variables().into_iter().collect::<BTreeMap<_, _>>() {
-        match region(&name, &tensor) {
-            Ok(region) => listing.regions.push(region),
-            Err(reason) => drop(listing.skipped.insert(name, reason.to_owned())),
-        }
-    }
-    listing
+/// In the order of their names, so that a seed picks the same faults in every run.
+fn sorted(variables: &Mutex<Variables>) -> BTreeMap<String, Tensor> {
+    let tensors = &lock(variables).named_variables;
+    tensors.iter().map(|(name, tensor)| (name.clone(), tensor.shallow_clone())).collect()
 }
 
 pub(crate) fn regions(store: &VarStore) -> Vec<Region> {
-    list(store).regions
+    sorted(&store.variables_).iter().filter_map(|(name, tensor)| region(name, tensor).ok()).collect()
+}
+
+// SAFETY: the hold has a view of each tensor that is guarded, and tch lends no reference to their
+// memory. The protocol reads no other, except to inject a fault while it keeps updates away.
+unsafe impl Adapter for Store {
+    fn weights(&self) -> Result<Weights> {
+        let variables = lock(&self.variables).clone();
+        let trained: HashSet<_> = (lock(&variables).trainable_variables.iter())
+            .filter_map(|variable| Some(region("", &variable.tensor).ok()?.address))
+            .collect();
+        let (tensors, mut out_of_reach) = (sorted(&variables), BTreeMap::new());
+        let (mut weights, mut sealed) = (Vec::new(), Vec::new());
+        for (name, tensor) in &tensors {
+            let region = match region(name, tensor) {
+                Ok(region) => region,
+                Err(reason) => {
+                    out_of_reach.insert(name.clone(), (reason.to_owned(), None));
+                    continue;
+                }
+            };
+            let version = tensor.f_internal_version().ok();
+            if runs_to_guard(&region, &self.config).is_ok() {
+                let (name, view, kind) = (name.clone(), tensor.f_data()?, tensor.f_kind()?);
+                sealed.push(Sealed { name, view, address: region.address, kind, version });
+            }
+            let is_buffer = !self.is_script && !trained.contains(&region.address);
+            let own_writes = if is_buffer { OwnWrites::Expected } else { OwnWrites::Possible };
+            weights.push(Weight { version: version.map(|v| v as u32), own_writes, ..Weight::new(region) });
+        }
+        if self.is_script {
+            let reason = "holds buffers, such as BatchNorm's running statistics, which tch cannot \
+                          list in a TorchScript module";
+            out_of_reach.insert("(buffers)".into(), (reason.into(), None));
+        }
+        let (sealed, count) = (Mutex::new(sealed), tensors.len());
+        let mut weights = Weights::new(weights, Watch { variables, sealed, count });
+        weights.out_of_reach = out_of_reach;
+        Ok(weights)
+    }
+
+    fn stream(&self, device: Device) -> Option<Stream> {
+        libtorch::stream(device)
+    }
+
+    fn relocate(&self, name: &str) -> Result<bool> {
+        let tensors = sorted(&lock(&self.variables));
+        let Some(old) = tensors.get(name).map(Tensor::f_data).transpose()? else { return Ok(false) };
+        let is_tied = |tensor: &&Tensor| tensor.f_is_set_to(&old).unwrap_or(false);
+        let mut new = old.f_empty_like()?;
+        if new.stride() != old.stride() {
+            return Ok(false);
+        }
+        new.f_copy_(&old)?;
+        tensors.values().filter(is_tied).try_for_each(|tensor| tensor.shallow_clone().f_set_data(&new))?;
+        std::mem::forget(old);
+        Ok(true)
+    }
 }
 
 fn region(name: &str, tensor: &Tensor) -> Result<Region, &'static str> {
     if !tensor.defined() {
-        return Err("it is undefined");
+        return Err("is undefined");
     }
     // Sparse and oneDNN tensors have no storage, and asking for their address fails.
     let layout = super::failure::catch(|| Ok((tensor.data_ptr(), tensor.stride())));
-    let (address, strides) = layout.map_err(|_| "it is not a dense tensor")?;
+    let (address, strides) = layout.map_err(|_| "is not a dense tensor")?;
     let device = match tensor.device() {
         tch::Device::Cpu => Device::Cpu,
         tch::Device::Cuda(ordinal) => Device::Cuda(ordinal),
-        _ => return Err("it is on neither the CPU nor a CUDA device"),
+        _ => return Err("is on neither the CPU nor a CUDA device"),
     };
-    let (dtype, parts) = element(tensor.f_kind().map_err(|_| "tch does not know its dtype")?)?;
+    let (dtype, parts) = element(tensor.f_kind().map_err(|_| "has a dtype that tch does not know")?)?;
     let axes = tensor.size().into_iter().zip(strides);
     let axes = axes.map(|(size, stride)| (size as usize, stride as usize * parts));
     Ok(Region::strided(name, address.cast(), axes.chain([(parts, 1)]), dtype).on(device))
@@ -75,15 +131,16 @@ fn element(kind: Kind) -> Result<(DType, usize), &'static str> {
         | Kind::Float8e5m2fnuz
         | Kind::Float8e4m3fnuz => (DType::U8, 1),
         Kind::QInt8 | Kind::QUInt8 | Kind::QInt32 => {
-            return Err("it is quantized, and tch cannot reach its scales");
+            return Err("is quantized, and tch cannot reach its scales");
         }
     })
 }
 
-/// The sealed tensors, as torch described them then.
-#[derive(Default)]
-pub(super) struct Watch {
-    sealed: Vec<Sealed>,
+/// The guarded tensors, as torch described them when they were listed.
+struct Watch {
+    variables: Arc<Mutex<Variables>>,
+    /// Locked only because tensors are not `Sync`.
+    sealed: Mutex<Vec<Sealed>>,
     /// How many tensors the store held, the unguarded ones included.
     count: usize,
 }
@@ -99,63 +156,27 @@ struct Sealed {
     version: Option<i64>,
 }
 
-impl Watch {
-    /// Watches the tensors that `guarded` names. Others may change as they like.
-    pub(super) fn new<'a>(
-        store: &VarStore,
-        guarded: impl Iterator<Item = &'a str>,
-    ) -> Result<Self> {
-        let tensors = store.variables();
-        let sealed = guarded.map(|name| {
-            let tensor = &tensors[name];
-            Ok(Sealed {
-                name: name.to_owned(),
-                view: tensor.f_data()?,
-                address: tensor.data_ptr().addr(),
-                kind: tensor.f_kind()?,
-                version: tensor.f_internal_version().ok(),
-            })
-        });
-        Ok(Self { sealed: sealed.collect::<Result<_>>()?, count: tensors.len() })
+impl Hold for Watch {
+    fn is_current(&self) -> bool {
+        let tensors: &HashMap<_, _> = &lock(&self.variables).named_variables;
+        let is_there = |sealed: &Sealed| tensors.get(&sealed.name).is_some_and(|now| sealed.is(now));
+        tensors.len() == self.count && lock(&self.sealed).iter().all(is_there)
     }
 
-    /// Finds the first change since sealing; it allocates only then. With `forgive_writes`, a
-    /// write in place is no change, and is left for the scan to find.
-    pub(super) fn check(
-        &self,
-        store: &VarStore,
-        forgive_writes: bool,
-    ) -> Result<(), WeightsChanged> {
-        let tensors = &lock(&store.variables_).named_variables;
-        for sealed in &self.sealed {
-            let change = match tensors.get(&sealed.name) {
-                None => Some("was removed"),
-                Some(tensor) => sealed.change(tensor, forgive_writes),
-            };
-            if let Some(change) = change {
-                return Err(WeightsChanged::new(&sealed.name, change));
-            }
-        }
-        if tensors.len() != self.count {
-            return Err(WeightsChanged::new("the VarStore", "has gained or lost a tensor"));
-        }
-        Ok(())
+    fn freed(&self) -> Vec<String> {
+        let sealed = lock(&self.sealed);
+        // `resize_` moves the memory of a storage, under all its views.
+        let moved = sealed.iter().filter(|sealed| sealed.view.data_ptr().addr() != sealed.address);
+        moved.map(|sealed| sealed.name.clone()).collect()
     }
 }
 
 impl Sealed {
-    fn change(&self, tensor: &Tensor, forgive_writes: bool) -> Option<&'static str> {
-        if tensor.f_kind().ok() != Some(self.kind) {
-            return Some("has changed its dtype");
-        }
-        // `is_set_to` compares storage, offset, sizes and strides; `resize_` can still move the
-        // memory of a storage.
-        if !tensor.f_is_set_to(&self.view).unwrap_or(false)
-            || tensor.data_ptr().addr() != self.address
-        {
-            return Some("has moved or changed its shape");
-        }
-        let counts = self.version.is_some() && !forgive_writes;
-        (counts && tensor.f_internal_version().ok() != self.version).then_some("was written to")
+    fn is(&self, tensor: &Tensor) -> bool {
+        // `is_set_to` compares storage, offset, sizes and strides.
+        tensor.f_kind().ok() == Some(self.kind)
+            && tensor.f_is_set_to(&self.view).unwrap_or(false)
+            && tensor.data_ptr().addr() == self.address
+            && (self.version.is_none() || tensor.f_internal_version().ok() == self.version)
     }
 }

@@ -19,7 +19,7 @@ impl<K: Kernels> Host<K> {
             let bytes = &mut buffer[..tile.len()];
             match copy(tile.descriptor.address + tile.offset, bytes) {
                 Some(true) => {}
-                Some(false) => return drop(dirty.insert(tile.number, 0)),
+                Some(false) => return dirty.extend([(tile.number, 0)]),
                 None => bytes.copy_from_slice(tile.bytes()),
             }
             if self.policy == Policy::Exact {

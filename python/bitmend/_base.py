@@ -1,0 +1,157 @@
+"""What all guards have, whatever their engine. Every decision is the core's."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
+
+from . import _native
+from ._report import Coverage, Event, Health, Report, Stats, warn
+from ._scrub import Scrubber
+from ._settings import Settings
+
+_T = TypeVar("_T")
+_G = TypeVar("_G", bound="BaseGuard")
+
+_log = logging.getLogger("bitmend")
+_WARNINGS = ("coverage", "restored", "suspect")
+"""The kinds of line that concern the programmer, and not the operator."""
+
+
+class BaseGuard:
+    """Keeps weights as they were sealed. As a context manager, it detaches on exit."""
+
+    def __init__(self, core: _native.Guard, settings: Settings) -> None:
+        self._core, self._settings = core, settings
+        self._detached = False
+        self._scrubber = Scrubber(self)
+
+    def scan(self, repair: bool = True) -> Report:
+        """Does now what a forward does first.
+
+        Damage that cannot be repaired raises `IntegrityError`. With `repair=False` nothing is
+        written, and all damage is in the report, whatever `scan_fraction` is.
+        """
+        return self._call(self._core.scan, repair)
+
+    def poll(self) -> Report:
+        """Collects what scans in a replayed CUDA graph found. Call it before using the output.
+
+        It starts no scan, and raises `IntegrityError` while known damage remains.
+        """
+        return self._call(self._core.poll)
+
+    @property
+    def stats(self) -> Stats:
+        """The totals so far."""
+        return self._core.stats()
+
+    @property
+    def history(self) -> tuple[tuple[float, Event], ...]:
+        """The last 256 repairs, oldest first, each after its time as `time.time()` gives it."""
+        return self._core.history()
+
+    @property
+    def coverage(self) -> Coverage:
+        """What is guarded and what is not. It is empty once detached."""
+        return self._core.coverage()
+
+    @property
+    def health(self) -> Health:
+        """How the weights were at the last scan. It never blocks, scans or raises."""
+        return self._core.health()
+
+    def reseal(self) -> None:
+        """Accepts the weights exactly as they are now, damage and all."""
+        self._call(self._core.reseal)
+
+    def updating(self) -> AbstractContextManager[None]:
+        """Declares a change to the weights: repairs first, and seals it when the block ends.
+
+        It waits for running forwards. Inside the block this task's forwards are not guarded, and
+        other threads' forwards wait.
+        """
+        self._require_weights()
+        return self._updating(loads=None)
+
+    def detach(self) -> None:
+        """Lets go of the weights for good. The totals remain."""
+        self._detached = True
+        self._core.detach()
+        self._scrubber.stop()
+        # What a replayed graph found since the last poll.
+        self._announce()
+
+    def __enter__(self: _G) -> _G:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.detach()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a guard cannot be copied; copy the model, and protect the copy")
+
+    def __repr__(self) -> str:
+        coverage = self._core.coverage()
+        covers = f"{len(coverage.tensors)} tensors, {coverage.protected_bytes:,} bytes"
+        policy = self._settings.policy
+        return f"<bitmend.Guard: {policy}, {covers if coverage.tensors else 'detached'}>"
+
+    def _owner(self) -> object:
+        """What keeps the weights alive, to be held during a call; None if it is gone."""
+        return self
+
+    def _require_weights(self) -> object:
+        owner = self._owner()
+        if owner is None or self._detached:
+            why = "is detached" if self._detached else "has outlived its model"
+            raise RuntimeError(f"the guard {why}; make a new one with protect()")
+        return owner
+
+    def _start(self) -> None:
+        """Tells what the seal has found, and starts the scrubber if one is wanted."""
+        if self._settings.scrub_rate is not None:
+            self._scrubber.start()
+        self._announce()
+
+    def _call(self, method: Callable[..., _T], *args: object) -> _T:
+        _held = self._require_weights()
+        try:
+            return method(*args)
+        finally:
+            self._announce()
+
+    @contextmanager
+    def _updating(self, loads: Sequence[str] | None) -> Iterator[None]:
+        """`loads` names the tensors that get new values, if all writes will be recorded."""
+        _held = self._owner()
+        try:
+            update = self._core.begin_update(loads)
+            try:
+                yield
+            finally:
+                self._core.finish_update(update)
+        finally:
+            self._announce()
+
+    def _scrub(self) -> float | None:
+        """One round of the scrubber. Returns the seconds until the next, if there is to be one."""
+        held = self._owner()
+        if held is None or self._detached or self._settings.scrub_rate is None:
+            return None
+        pause = self._core.scrub()
+        self._announce()
+        return pause
+
+    def _announce(self) -> None:
+        handler = self._settings.on_event
+        lines, events = self._core.take_news(handler is not None) or ((), ())
+        for kind, is_error, text in lines:
+            if kind in _WARNINGS:
+                warn(text)
+            else:
+                level = logging.ERROR if is_error else logging.WARNING
+                _log.log(level, "%s", text, extra={"kind": kind})
+        for event in events:
+            if handler is not None:
+                handler(event)
