@@ -7,7 +7,7 @@ pub use crate::backend::cpu::Isa;
 use crate::backend::memory;
 pub use crate::checkpoint::fuzz;
 use crate::guard::Seal;
-pub use crate::guard::Step;
+pub use crate::guard::{GRACE, Step};
 pub use crate::log::Line;
 pub use crate::machine::{CpuSummary, CudaDevice, CudaSummary, cpu_summary, cuda_summary};
 use crate::{Config, Device, Guard, Policy, Region, Result};

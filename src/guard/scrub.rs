@@ -25,7 +25,7 @@ const STEPS_PER_SECOND: f64 = 20.0;
 const MIN_PAUSE: Duration = Duration::from_micros(100);
 /// The wait before a repair. torch records a write only when it is complete, and one that is
 /// still under way must not be taken for damage. It is also the wait while scrubbing is barred.
-pub(crate) const GRACE: Duration = Duration::from_millis(200);
+pub const GRACE: Duration = Duration::from_millis(200);
 
 /// What one step of scrubbing saw.
 #[derive(Debug, Clone, Copy)]
