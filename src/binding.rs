@@ -8,12 +8,15 @@ pub use crate::campaign::store::Results;
 pub use crate::campaign::trial::{Record, Trials};
 use crate::dtype::DType;
 use crate::fault::Injection;
+pub use crate::log::Line;
 pub use crate::machine::cpu_summary;
+pub use crate::protocol::{Forward, News, Scope, Updating};
 use crate::region::Region;
 #[cfg(feature = "cli")]
 pub use crate::render::overhead::{Plot, Samples};
 #[cfg(feature = "cli")]
 pub use crate::render::text as campaign_table;
+pub use crate::runtime::Runtime;
 #[cfg(feature = "cli")]
 pub use crate::terminal::progress;
 
@@ -26,4 +29,9 @@ pub fn part_of(injection: &Injection, keep: impl Fn(&str) -> bool) -> Injection 
 /// The addresses from a region's first byte to its last, and the type of its elements.
 pub fn memory_of(region: &Region) -> (Range<usize>, DType) {
     (region.extent(), region.dtype)
+}
+
+/// Notes which process this is, so that a child forked from now on keeps off its thread pools.
+pub fn remember_process() {
+    crate::parallel::forked();
 }

@@ -1,7 +1,8 @@
 //! Repairs that stay inside one tile: the tile code, and the exponent repair.
 
-use super::store::{Code, Tile};
+use super::store::Tile;
 use super::{Host, Kernels};
+use crate::backend::check_data::Code;
 use crate::backend::findings::{Change, Findings, Lost};
 use crate::code::{self, Codeword, Keys};
 use crate::dtype::little_endian;
@@ -27,8 +28,12 @@ impl<K: Kernels> Host<K> {
             return Some(self.sealed(keys, tile, bytes.to_vec()));
         }
         let mend = |digest: u64| {
+            let encoded = self.kernels.encode(bytes, digest);
+            if self.kernels.is_hopeless(&check, &encoded) {
+                return None;
+            }
             let found = Codeword { bytes: bytes.to_vec(), digest, check };
-            code::mend(keys, tile.number, found, &self.kernels.encode(bytes, digest))
+            code::mend(keys, tile.number, found, &encoded)
         };
         mend(digest).or_else(|| if spare == digest { None } else { mend(spare) })
     }
