@@ -1,12 +1,13 @@
 //! The guard's options.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use wildmatch::WildMatch;
 
 use crate::backend::Engine;
+use crate::checkpoint::Checkpoint;
 pub use crate::choices::{OnFailure, OnUpdate, Policy, Statistics};
 use crate::error::{Error, Result};
 use crate::log::Line;
@@ -42,8 +43,9 @@ macro_rules! backup_from_path {
     )+};
 }
 
-backup_from_path!(PathBuf, &PathBuf, &std::path::Path, String, &str);
+backup_from_path!(PathBuf, &PathBuf, &Path, String, &str);
 
+pub(crate) type OpenBackup = Arc<dyn Fn(&Path) -> Result<Checkpoint> + Send + Sync>;
 type EventHandler = Arc<dyn Fn(&Event) + Send + Sync>;
 type LineHandler = Arc<dyn Fn(&Line) + Send + Sync>;
 
@@ -69,6 +71,10 @@ pub struct Config {
     pub(crate) runtime: Option<Arc<dyn Runtime>>,
     /// Tensors that the adapter knows to be in no checkpoint, and so in no seal.
     pub(crate) unsaved: Vec<String>,
+    /// Set by an adapter whose engine rearranges the weights: what it makes of a backup's file.
+    pub(crate) open_backup: Option<OpenBackup>,
+    /// Set by an adapter whose tensors share their pages with nothing, so that any can be retired.
+    pub(crate) owns_pages: bool,
     /// Set by the protocol, for which the guard tells unrecorded updates from faults.
     pub(crate) sees_updates: bool,
     include: Vec<WildMatch>,
@@ -97,6 +103,8 @@ impl Default for Config {
             min_coverage: 0.0,
             runtime: None,
             unsaved: Vec::new(),
+            open_backup: None,
+            owns_pages: false,
             sees_updates: false,
             include: Vec::new(),
             exclude: Vec::new(),

@@ -9,6 +9,7 @@ That is for PyTorch. For ONNX Runtime, see `bitmend.onnx`.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from ._base import BaseGuard as Guard
 from ._native import __version__
 from ._report import (
     Change,
@@ -43,11 +44,10 @@ __all__ = [
     "protect",
 ]
 
-# These need torch, which takes seconds to import and which the `bitmend` command does without.
+# Imported on first use: `protect` needs torch, which takes seconds and may be absent.
 _LAZY = {
     "Campaign": "_campaign",
     "campaign": "_campaign",
-    "Guard": "_guard",
     "Injection": "_inject",
     "inject": "_inject",
     "protect": "_protect",
@@ -55,15 +55,28 @@ _LAZY = {
 
 if TYPE_CHECKING:
     from ._campaign import Campaign, campaign
-    from ._guard import Guard
     from ._inject import Injection, inject
     from ._protect import protect
 else:
 
+    def _without_torch(*_args: object, **_options: object) -> None:
+        raise ImportError(
+            "bitmend.protect needs PyTorch; install bitmend[torch]. For ONNX models, use "
+            "bitmend.onnx.InferenceSession"
+        )
+
     def __getattr__(name: str) -> object:
+        if name == "onnx":
+            return import_module(".onnx", __name__)
         if name not in _LAZY:
             raise AttributeError(f"module 'bitmend' has no attribute {name!r}")
-        return getattr(import_module(f".{_LAZY[name]}", __name__), name)
+        try:
+            return getattr(import_module(f".{_LAZY[name]}", __name__), name)
+        except ModuleNotFoundError as error:
+            if error.name != "torch":
+                raise
+            # `from bitmend import *` and `help(bitmend)` still have to work.
+            return _without_torch
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *_LAZY})

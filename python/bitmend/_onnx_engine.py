@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -95,16 +95,17 @@ class Ports:
             [NodeArg(name, f"tensor({_TYPES[dtype][1]})", shape) for name, dtype, shape in ports]
             for ports in (inputs, outputs)
         )
+        self._engine = engine
         self._dtypes = {name: _DTYPES[dtype] for name, dtype, _ in inputs}
         self._names = {dtype: name for name, dtype in _DTYPES.items()}
 
     def run(
         self,
-        native_run: Callable[[list[Any], list[str]], list[_native.OnnxOutput]],
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, Any],
+        guard: _native.Guard | None = None,
     ) -> list[NDArray[Any]]:
-        """Calls `native_run`. No dense array is copied, on the way in or out."""
+        """Runs the engine. No dense array is copied, on the way in or out."""
         if isinstance(output_names, str):
             raise TypeError(f"output_names takes a list, such as [{output_names!r}], or None")
         if not isinstance(input_feed, Mapping):
@@ -114,7 +115,7 @@ class Ports:
             (name, self._names[x.dtype], x.shape, x.__array_interface__["data"][0], x.nbytes)
             for name, x in arrays.items()
         ]
-        outputs = native_run(described, list(output_names or []))
+        outputs = self._engine.run(described, list(output_names or []), guard)
         return [np.asarray(_Memory(y, y.address, y.shape, y.dtype)) for y in outputs]
 
     def _array(self, name: str, value: Any) -> NDArray[Any]:

@@ -86,7 +86,7 @@ class SessionOptions:
         self._dimensions[name] = size
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name not in self.__dataclass_fields__ and (name, value) not in _FIXED.items():
+        if name not in self.__dataclass_fields__ and not _is_fixed(name, value):
             raise _refusal(name)
         super().__setattr__(name, value)
 
@@ -94,6 +94,11 @@ class SessionOptions:
         if name not in _FIXED:
             raise _refusal(name)
         return _FIXED[name]
+
+
+def _is_fixed(name: str, value: object) -> bool:
+    # The members of ONNX Runtime's enums do not equal their numbers.
+    return (name, getattr(value, "value", value)) in _FIXED.items()
 
 
 def _refusal(name: str) -> AttributeError:
@@ -129,7 +134,7 @@ def _copy_of(theirs: Any) -> SessionOptions:
     if not hasattr(theirs, "get_session_config_entry"):
         raise TypeError(f"sess_options takes SessionOptions, not {type(theirs).__name__}")
     for name, fixed in _FIXED.items():
-        if getattr(theirs, name, fixed) != fixed:
+        if not _is_fixed(name, getattr(theirs, name, fixed)):
             raise ValueError(*_refusal(name).args)
     if getattr(theirs, "has_providers", bool)():
         raise ValueError(*_refusal("add_provider").args)

@@ -106,7 +106,7 @@ class Workload:
         return [self._answer(batch) for batch in self._batches]
 
     def _answer(self, batch: Batch) -> Any:
-        outputs = self._ports.run(self._engine.run, None, batch.kwargs)
+        outputs = self._ports.run(None, batch.kwargs)
         return outputs if self._compare else _classes(outputs[0], batch.size)
 
     def score(self, answers: list[Any]) -> tuple[int, int]:

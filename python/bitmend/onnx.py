@@ -6,12 +6,14 @@ session = ort.InferenceSession("resnet50.onnx")
 (logits,) = session.run(None, {"images": images})  # scanned, and repaired if need be, first
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
 from os import PathLike, fsdecode
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from . import _native
+from ._base import BaseGuard
 from ._onnx_engine import NodeArg, Ports, Recipe
 from ._onnx_options import (
     CPU,
@@ -21,6 +23,7 @@ from ._onnx_options import (
     check_providers,
     for_core,
 )
+from ._settings import Settings, is_text, require
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -48,6 +51,9 @@ class InferenceSession:
         sess_options: object = None,
         providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        include: str | Iterable[str] | None = None,
+        exclude: str | Iterable[str] | None = None,
         **options: Any,
     ) -> None:
         """Loads the model, and seals the memory that the engine computes from.
@@ -57,9 +63,16 @@ class InferenceSession:
             sess_options: A `SessionOptions`.
             providers: Only `CPUExecutionProvider` is taken.
             provider_options: None is taken.
-            options: The guard's options, as for `bitmend.protect`.
+            include: Guards only the weights whose whole name matches one of these patterns.
+            exclude: Leaves these out. `guard.coverage.tensors` shows the names.
+            options: The guard's other options, as for `bitmend.protect`. `seal` is checked against
+                the model's files, and a path in `backup` names an ONNX model.
         """
         check_providers(providers, provider_options)
+        for name in sorted(options.keys() - {option.name for option in fields(Settings)}):
+            raise TypeError(f"a guarded session has no option {name!r}; leave it out")
+        settings = Settings(**options)
+        patterns = _patterns("include", include), _patterns("exclude", exclude)
         if isinstance(path_or_bytes, (str, PathLike)):
             model: Path | bytes = Path(fsdecode(path_or_bytes)).absolute()
         elif isinstance(path_or_bytes, bytes):
@@ -68,8 +81,15 @@ class InferenceSession:
             raise TypeError(f"expected a path or bytes, not {type(path_or_bytes).__name__}")
         self._recipe = Recipe(model, for_core(sess_options))
         with self._recipe.arguments() as arguments:
-            self._engine = _native.OnnxEngine(*arguments)
+            self._engine, core = _native.OnnxEngine.guarded(*arguments, settings, *patterns)
         self._ports = Ports(self._engine)
+        self._guard = BaseGuard(core, settings)
+        self._guard._start()
+
+    @property
+    def guard(self) -> BaseGuard:
+        """The guard, as `bitmend.protect` returns one. Once it is detached, runs are unguarded."""
+        return self._guard
 
     def run(
         self,
@@ -80,7 +100,13 @@ class InferenceSession:
         """Scans and repairs the weights, then computes the named outputs, or all of them."""
         if run_options is not None:
             raise ValueError("a guarded session takes no run_options; leave them out")
-        return self._ports.run(self._engine.run, output_names, input_feed)
+        guard = self._guard
+        if guard._scrubber.forked:
+            guard._scrubber.start()
+        try:
+            return self._ports.run(output_names, input_feed, guard._core)
+        finally:
+            guard._announce()
 
     def get_inputs(self) -> list[NodeArg]:
         """What `run` has to be given."""
@@ -96,3 +122,11 @@ class InferenceSession:
 
     def __reduce__(self) -> Any:
         raise TypeError("a session cannot be copied or pickled; make another from the model")
+
+
+def _patterns(option: str, value: Any) -> list[str]:
+    one = isinstance(value, str) or not isinstance(value, Iterable)
+    patterns = [] if value is None else [value] if one else list(value)
+    for pattern in patterns:
+        require(option, pattern, "name patterns", is_text)
+    return patterns

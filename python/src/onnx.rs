@@ -4,13 +4,14 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use bitmend::onnx::{Axis, Engine, Port, Tensor};
-use bitmend::{DType, Region, binding};
+use bitmend::onnx::{Axis, Engine, Port, Session, Tensor};
+use bitmend::{Config, DType, Region, binding};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::convert::{self, Described};
+use crate::convert::{self, Described, checked};
+use crate::guard::{Guard, Settings};
 
 /// An array's name, dtype, shape, address and size in bytes.
 type Array = (String, String, Vec<usize>, usize, usize);
@@ -40,12 +41,11 @@ impl OnnxOutput {
     }
 }
 
-/// Lends the arrays to `run`, with the GIL released.
+/// Lends the arrays to `run`.
 fn run_with(
-    py: Python<'_>,
     arrays: &[Array],
     outputs: &[String],
-    run: impl FnOnce(&[(&str, Tensor)], &[&str]) -> bitmend::Result<Vec<Tensor<'static>>> + Send,
+    run: impl FnOnce(&[(&str, Tensor)], &[&str]) -> bitmend::Result<Vec<Tensor<'static>>>,
 ) -> PyResult<Vec<OnnxOutput>> {
     let mut inputs = Vec::new();
     for (name, dtype, shape, address, len) in arrays {
@@ -58,7 +58,7 @@ fn run_with(
         inputs.push((&**name, Tensor::from_bytes(*dtype, shape, bytes).map_err(convert::error)?));
     }
     let outputs: Vec<_> = outputs.iter().map(String::as_str).collect();
-    let tensors = py.detach(|| run(&inputs, &outputs)).map_err(convert::error)?;
+    let tensors = checked(run(&inputs, &outputs))?;
     let wrap = |mut tensor: Tensor<'static>| {
         let address = tensor.output_address().map_or(0, <*mut u8>::expose_provenance);
         OnnxOutput { tensor, address }
@@ -94,7 +94,7 @@ impl Regions {
     }
 }
 
-/// A session that nothing guards.
+/// A session below its guard, if it has one.
 #[pyclass(frozen, module = "bitmend._native")]
 pub struct OnnxEngine(Arc<Engine>);
 
@@ -105,6 +105,22 @@ impl OnnxEngine {
         let options = convert::from_json(options)?;
         let engine = py.detach(|| Engine::new(&model, &options)).map_err(convert::error)?;
         Ok(Self(Arc::new(engine)))
+    }
+
+    /// An engine, and the guard over it.
+    #[staticmethod]
+    fn guarded(
+        model: PathBuf,
+        options: &str,
+        settings: Settings,
+        include: Vec<String>,
+        exclude: Vec<String>,
+    ) -> PyResult<(Self, Guard)> {
+        let (options, config) = (convert::from_json(options)?, checked(settings.config())?);
+        let config = include.iter().map(String::as_str).fold(config, Config::include);
+        let config = exclude.iter().map(String::as_str).fold(config, Config::exclude);
+        let (guard, engine) = checked(Session::with_options(model, &options, config))?.into_parts();
+        Ok((Self(engine), Guard(guard)))
     }
 
     fn inputs<'py>(&self, py: Python<'py>) -> PyResult<Signature<'py>> {
@@ -131,12 +147,17 @@ impl OnnxEngine {
         self.0.out_of_reach().collect()
     }
 
+    /// Runs the engine with the GIL released, under `guard` if there is one.
     fn run(
         &self,
         py: Python<'_>,
         arrays: Vec<Array>,
         outputs: Vec<String>,
+        guard: Option<&Guard>,
     ) -> PyResult<Vec<OnnxOutput>> {
-        run_with(py, &arrays, &outputs, |inputs, outputs| self.0.run(inputs, outputs))
+        run_with(&arrays, &outputs, |inputs, outputs| {
+            let run = || py.detach(|| self.0.run(inputs, outputs));
+            guard.map_or_else(run, |guard| guard.0.run(run))
+        })
     }
 }

@@ -81,7 +81,7 @@ def memory(session):
 
 
 def unguarded(session, feed):
-    return session._ports.run(session._engine.run, None, feed)
+    return session._ports.run(None, feed)
 
 
 def unread(session, feed, least_bytes=16385):

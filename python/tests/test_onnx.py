@@ -121,10 +121,11 @@ def test_a_flip_is_repaired_and_its_event_names_the_initializer(path, clean):
     events = []
     session = ort.InferenceSession(path, on_event=events.append)
     name = next(name for name in memory(session) if name.startswith("conv2.weight"))
-    memory(session)[name][4 * 1000 + 3] ^= 0x40
+    index = memory(session)[name].view(np.float32).argmax()
+    memory(session)[name][4 * index + 3] ^= 0x40
     assert not same(unguarded(session, FEED), clean)
     assert same(session.run(None, FEED), clean)
-    assert [(e.tensor, e.index, e.tier) for e in events] == [(name, 1000, "code")]
+    assert [(e.tensor, e.index, e.tier) for e in events] == [(name, index, "code")]
 
 
 def test_damage_beyond_repair_gives_no_answer_until_it_is_undone(session, clean):

@@ -35,6 +35,8 @@ pub enum Engine {
     Reference,
     /// The tuned back end.
     Cpu(cpu::Isa),
+    /// The same, on its own threads even in a process that has loaded torch.
+    CpuWithoutTorch(cpu::Isa),
 }
 
 /// One device's side of the guard. Statistics and bounds are `None` for a group of the [`Layout`]
@@ -183,7 +185,10 @@ pub(crate) unsafe fn open(
                 Box::new(host::Host::new(reference::Reference, layout, policy, seed))
             }
             Engine::Cpu(isa) => {
-                Box::new(host::Host::new(cpu::Cpu::new(isa)?, layout, policy, seed))
+                Box::new(host::Host::new(cpu::Cpu::new(isa, cpu::Team::find())?, layout, policy, seed))
+            }
+            Engine::CpuWithoutTorch(isa) => {
+                Box::new(host::Host::new(cpu::Cpu::new(isa, cpu::Team::own())?, layout, policy, seed))
             }
         })
     }

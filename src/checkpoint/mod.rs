@@ -68,6 +68,29 @@ pub(crate) struct Checkpoint {
 }
 
 impl Checkpoint {
+    /// Stands in for a file at `path` that holds these regions.
+    ///
+    /// # Safety
+    ///
+    /// They are dense, lie on the host, and are valid for reads.
+    #[cfg(feature = "onnx")]
+    pub unsafe fn copy_of(path: &Path, regions: &[crate::Region]) -> Result<Self> {
+        let mut bytes = Vec::with_capacity(regions.iter().map(|r| r.extent().len()).sum());
+        let mut tensors = Vec::new();
+        for region in regions {
+            let layout = tensor::Layout::new(region.dtype, vec![region.count()], None);
+            let layout = layout.map_err(|reason| crate::Error::file(path, reason))?;
+            let (offset, len) = (bytes.len(), layout.extent);
+            let start = std::ptr::with_exposed_provenance(region.address);
+            // SAFETY: passed on from the caller.
+            bytes.extend_from_slice(unsafe { std::slice::from_raw_parts(start, len) });
+            tensors.push(Tensor::new(region.name.clone(), region.dtype.name(), offset, layout));
+        }
+        let (input, name) = (Input::in_memory(path, bytes), shards::file_name(path));
+        let parts = vec![Part { input, name, storages: Vec::new() }];
+        Ok(Self { parts, tensors, ..Self::default() })
+    }
+
     /// The size of all its files.
     pub fn len(&self) -> usize {
         self.parts.iter().map(|part| part.input.len()).sum()

@@ -215,7 +215,8 @@ impl State {
                 .flat_map(|shard| &shard.layout.spans);
             let has_left = config.retire
                 && place.device == Device::Cpu
-                && spans.any(|span| span.addresses.start <= page.start && page.end <= span.addresses.end)
+                && (config.owns_pages
+                    || spans.any(|span| span.addresses.start <= page.start && page.end <= span.addresses.end))
                 // SAFETY: the page holds nothing but guarded weights.
                 && unsafe { retire::swap(page.clone()) };
             if has_left {

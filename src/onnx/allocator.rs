@@ -7,7 +7,7 @@
 use std::ffi::c_void;
 use std::mem::transmute;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use memmap2::{MmapMut, MmapRaw};
 use ort::AsPointer;
@@ -20,6 +20,7 @@ use super::ledger::{Census, Ledger};
 use super::optimised::Optimised;
 use super::{Options, check, failed};
 use crate::error::Result;
+use crate::forks::Lock;
 
 /// The engine's int8 kernels read a little past the end of a buffer, as its own allocator allows.
 const OVERRUN_BYTES: usize = 64;
@@ -109,13 +110,13 @@ impl Allocator {
     /// Makes the session, and says where its weights went.
     pub fn load(&self, model: &Arc<Optimised>, options: &Options) -> Result<(Session, Census)> {
         // The process has one place for an allocator, from which a new session takes it for good.
-        static REGISTERED: Mutex<()> = Mutex::new(());
+        static REGISTERED: LazyLock<Lock<()>> = LazyLock::new(Lock::default);
         let mut builder = options.for_running()?;
         let environment = Environment::current().map_err(failed)?;
         let (api, environment) = (ort::api(), environment.ptr().cast_mut());
         *self.ledger() = Some(Ledger::new(model.clone()));
 
-        let registered = REGISTERED.lock().unwrap_or_else(PoisonError::into_inner);
+        let registered = REGISTERED.lock();
         // SAFETY: the engine only reads the table, and its callbacks take a shared reference.
         unsafe {
             check((api.RegisterAllocator)(environment, (&raw const *self).cast_mut().cast()))?

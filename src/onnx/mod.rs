@@ -1,4 +1,10 @@
-//! ONNX Runtime, with its weights guarded.
+//! ONNX Runtime, with its weights guarded. Start at [`Session`].
+//!
+//! The engine's library is loaded when the first session is made: from [`Options::library`], or else
+//! `ORT_DYLIB_PATH`, the `onnxruntime` wheel of the `python3` on the path, or the system's folders.
+//!
+//! The engine reports usage over the network unless `ORT_DISABLE_TELEMETRY` is set, so the first
+//! session sets it. A program whose C threads read the environment should be started with it set.
 
 mod allocator;
 mod engine;
@@ -8,6 +14,7 @@ mod library;
 mod optimised;
 mod options;
 mod original;
+mod sealed;
 mod session;
 mod tensor;
 

@@ -1,16 +1,34 @@
 //! The guarded session.
 
+use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 
-use super::{Engine, Options, Port, Tensor};
-use crate::config::Config;
-use crate::error::Result;
-use crate::guard::Guard;
+use super::{Engine, Options, Port, Tensor, sealed};
+use crate::backend::{self, cpu::Isa};
+use crate::checkpoint::Checkpoint;
+use crate::config::{Config, OnUpdate};
+use crate::error::{Error, Result};
+use crate::log::Line;
+use crate::protocol::{Adapter, Hold, Protected, Weight, Weights};
 
 /// An ONNX Runtime session on the CPU, whose weights are scanned and repaired before each run.
+/// Any number of threads may run it at once.
+///
+/// ```no_run
+/// use bitmend::Config;
+/// use bitmend::onnx::{Session, Tensor};
+///
+/// let session = Session::new("resnet50.onnx", Config::default().backup(true))?;
+/// let pixels = vec![0f32; 3 * 224 * 224];
+/// let outputs = session.run(&[("images", Tensor::new(&[1, 3, 224, 224], &pixels)?)], &[])?;
+/// let logits: &[f32] = outputs[0].values().expect("the model gives f32");
+/// println!("{} weights repaired", session.guard().stats().repaired);
+/// # Ok::<(), bitmend::Error>(())
+/// ```
 pub struct Session {
-    guard: Guard,
-    engine: Engine,
+    guard: Arc<Protected>,
+    engine: Arc<Engine>,
 }
 
 impl Session {
@@ -19,22 +37,45 @@ impl Session {
         Self::with_options(model, &Options::default(), config)
     }
 
-    /// Loads the model.
+    /// Loads the model, and seals the memory that the engine computes from.
+    ///
+    /// That memory is in no file, so [`Config::seal`] checks the model's files before they are
+    /// loaded, and a path in [`Config::backup`] is loaded as a model whenever it is needed. Nothing
+    /// updates a session's weights, so every change is a fault, whatever [`Config::on_update`] says.
     pub fn with_options(
         model: impl AsRef<Path>,
         options: &Options,
-        config: Config,
+        mut config: Config,
     ) -> Result<Self> {
-        let engine = Engine::new(model.as_ref(), options)?;
-        // SAFETY: the guard is dropped before the engine.
-        let guard = unsafe { Guard::new(engine.regions(), config)? };
-        Ok(Self { guard, engine })
+        config.validate()?;
+        let model = model.as_ref();
+        let model = std::path::absolute(model).map_err(|error| Error::file(model, error))?;
+        let seal = config.seal.take();
+        let seal = seal.map(|s| std::path::absolute(&s).map_err(|e| Error::file(s, e))).transpose()?;
+        let (engine, notes) = {
+            let load = || sealed::load(&model, seal.as_deref(), options);
+            config.runtime.as_ref().map_or_else(load, |runtime| runtime.block_on(load))?
+        };
+        let engine = Arc::new(engine);
+
+        let options = Options { intra_threads: 1, parallel: false, ..options.clone() };
+        config.open_backup = Some(Arc::new(move |path| {
+            let seal = seal.as_deref().filter(|_| path == model);
+            let (engine, _) = sealed::load(path, seal, &options)?;
+            // SAFETY: the engine is alive, and nothing runs it.
+            unsafe { Checkpoint::copy_of(path, &engine.regions()) }
+        }));
+        config.owns_pages = true;
+        // torch's team would still be spinning when the engine's threads start.
+        config.engine.get_or_insert(backend::Engine::CpuWithoutTorch(Isa::best()));
+        let guard = Protected::new(Loaded(engine.clone()), config.on_update(OnUpdate::Repair))?;
+        notes.into_iter().for_each(|note| guard.log(Line::new("seal", note)));
+        Ok(Self { guard: Arc::new(guard), engine })
     }
 
     /// Scans and repairs the weights, then computes the named outputs, or all if none is named.
     pub fn run(&self, inputs: &[(&str, Tensor)], outputs: &[&str]) -> Result<Vec<Tensor<'static>>> {
-        self.guard.scan(true)?;
-        self.engine.run(inputs, outputs)
+        self.guard.run(|| self.engine.run(inputs, outputs))
     }
 
     /// What a run has to be given.
@@ -47,8 +88,8 @@ impl Session {
         self.engine.outputs()
     }
 
-    /// The guard.
-    pub fn guard(&self) -> &Guard {
+    /// The guard: its coverage, health and totals, and scans and faults on demand.
+    pub fn guard(&self) -> &Protected {
         &self.guard
     }
 
@@ -56,5 +97,42 @@ impl Session {
     #[doc(hidden)]
     pub fn engine(&self) -> &Engine {
         &self.engine
+    }
+
+    /// For bindings, which let go of their language's lock for the engine's part of a run.
+    #[doc(hidden)]
+    pub fn into_parts(self) -> (Arc<Protected>, Arc<Engine>) {
+        (self.guard, self.engine)
+    }
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Session").field("guard", &self.guard).finish_non_exhaustive()
+    }
+}
+
+/// The engine as the protocol sees it, and the hold on its weights.
+#[derive(Clone)]
+struct Loaded(Arc<Engine>);
+
+// SAFETY: the engine's allocator unmaps no weight before it is dropped, and lends no reference.
+unsafe impl Adapter for Loaded {
+    fn weights(&self) -> Result<Weights> {
+        let tensors = self.0.regions().into_iter().map(Weight::new).collect();
+        let mut weights = Weights::new(tensors, self.clone());
+        weights.out_of_reach = self.0.census.out_of_reach.clone();
+        weights.refusal = self.0.has_let_go().then(|| {
+            "ONNX Runtime has given back the memory of a weight, so it computes from a copy that \
+             is not guarded; use another version of it"
+                .into()
+        });
+        Ok(weights)
+    }
+}
+
+impl Hold for Loaded {
+    fn is_current(&self) -> bool {
+        !self.0.has_let_go()
     }
 }

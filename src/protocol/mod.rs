@@ -227,6 +227,13 @@ impl Protected {
         }
     }
 
+    /// Adds an adapter's own line to the log.
+    #[cfg(feature = "onnx")]
+    pub(crate) fn log(&self, line: crate::log::Line) {
+        self.core.watcher().log(line);
+        self.deliver();
+    }
+
     /// Grows whenever tensors may have moved.
     #[cfg(feature = "torch")]
     pub(crate) fn seals(&self) -> u64 {

@@ -224,12 +224,11 @@ impl Classify for Classifier {
     }
 
     fn inject(&mut self, fault: &Fault, seed: u64) -> Result<Injection> {
-        let regions = match &self.subject {
-            Subject::Plain(engine) => engine.regions(),
-            Subject::Guarded(session) => session.engine().regions(),
-        };
-        // SAFETY: the engine is alive, and nothing runs during this call.
-        unsafe { fault::inject(&regions, fault, seed) }
+        match &self.subject {
+            // SAFETY: the engine is alive, and nothing runs during this call.
+            Subject::Plain(engine) => unsafe { fault::inject(&engine.regions(), fault, seed) },
+            Subject::Guarded(session) => session.guard().inject(fault, seed),
+        }
     }
 
     fn classify(&self, image: &Path) -> Result<Answer> {
@@ -288,7 +287,7 @@ impl Timed for Benchmark {
         let inputs = inputs.collect::<Result<Vec<_>>>()?;
         match work {
             Work::Unguarded => self.session.engine().run(&inputs, &[]).map(drop),
-            Work::BareRead => self.session.guard().bare_read().map(drop),
+            Work::BareRead => self.session.guard().guard().bare_read().map(drop),
             Work::Forward => self.session.run(&inputs, &[]).map(drop),
             Work::Scan => self.session.guard().scan(true).map(drop),
         }

@@ -24,8 +24,8 @@ pub(super) struct Cpu {
 }
 
 impl Cpu {
-    pub fn new(isa: Isa) -> Result<Self> {
-        Ok(Self { vectors: Vectors::new(isa)?, team: Team::find() })
+    pub fn new(isa: Isa, team: Team) -> Result<Self> {
+        Ok(Self { vectors: Vectors::new(isa)?, team })
     }
 }
 

@@ -24,10 +24,12 @@ impl Team {
         if forked() {
             return Self::Alone;
         }
-        OpenMp::of_torch()
-            .map(Self::OpenMp)
-            .or_else(|| Crew::get().map(Self::Rayon))
-            .unwrap_or(Self::Alone)
+        OpenMp::of_torch().map_or_else(Self::own, Self::OpenMp)
+    }
+
+    /// Threads that sleep as soon as a scan is done.
+    pub fn own() -> Self {
+        if forked() { Self::Alone } else { Crew::get().map_or(Self::Alone, Self::Rayon) }
     }
 
     /// Calls `job(0)` to `job(count - 1)`, on this thread and on any other that is free to help.

@@ -6,11 +6,12 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::{addresses, batches, buffer, confirm};
 use crate::backend::Layout;
 use crate::checkpoint::{Checkpoint, Tensor};
-use crate::config::Config;
+use crate::config::{Config, OpenBackup};
 use crate::error::{Error, Result};
 use crate::guard::shard::Shard;
 use crate::log::Line;
@@ -19,6 +20,7 @@ use crate::text::{counted, printable};
 
 pub(super) struct Source {
     pub path: PathBuf,
+    open: OpenBackup,
     /// The file's name for each tensor that has another there.
     renamed: BTreeMap<String, String>,
     /// The tensors that it cannot supply, or not whole.
@@ -34,14 +36,15 @@ pub(super) struct Open<'a> {
 }
 
 impl Source {
-    pub fn new(path: &Path) -> Result<Self> {
+    pub fn new(path: &Path, config: &Config) -> Result<Self> {
         let path = std::path::absolute(path).map_err(|error| Error::file(path, error))?;
         std::fs::metadata(&path).map_err(|error| Error::file(&path, error))?;
-        Ok(Self { path, renamed: BTreeMap::new(), missing: BTreeSet::new(), known: BTreeSet::new() })
+        let open = config.open_backup.clone().unwrap_or_else(|| Arc::new(Checkpoint::open));
+        Ok(Self { path, open, renamed: BTreeMap::new(), missing: BTreeSet::new(), known: BTreeSet::new() })
     }
 
     pub fn open(&self) -> Result<Open<'_>> {
-        let checkpoint = Checkpoint::open(&self.path)?;
+        let checkpoint = (self.open)(&self.path)?;
         let names = checkpoint.tensors.iter().map(|tensor| tensor.name.clone());
         Ok(Open { source: self, by_name: names.zip(0..).collect(), checkpoint })
     }

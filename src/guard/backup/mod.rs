@@ -42,7 +42,7 @@ impl Backup {
     pub fn new(config: &Config) -> Result<Option<Self>> {
         let kind = match &config.backup {
             config::Backup::None => return Ok(None),
-            config::Backup::Checkpoint(path) => Kind::Checkpoint(Source::new(path)?),
+            config::Backup::Checkpoint(path) => Kind::Checkpoint(Source::new(path, config)?),
             config::Backup::Copy => Kind::Copy(OwnCopy::new()),
         };
         Ok(Some(Self { kind, problem: None, failed_at: None }))
