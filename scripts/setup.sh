@@ -40,7 +40,8 @@ need_python_packages() {
 need_test_packages() {
     need_python_packages pytest:pytest numpy:numpy "torchvision:torchvision==$TORCHVISION_VERSION" \
         PIL:pillow safetensors:safetensors timm:timm transformers:transformers ray:ray \
-        gguf:gguf onnx:onnx peft:peft accelerate:accelerate
+        gguf:gguf onnx:onnx peft:peft accelerate:accelerate \
+        prometheus_client:prometheus-client
 }
 
 # Prints the folder of a Python package, if it is installed, without importing it.

@@ -26,6 +26,13 @@ pub enum Backup {
     None,
 }
 
+impl Backup {
+    /// As a command or a manifest gives it: `true`, `false`, or a path.
+    pub(crate) fn named(name: &std::path::Path) -> Self {
+        name.to_str().and_then(|name| name.parse::<bool>().ok()).map_or_else(|| name.into(), Self::from)
+    }
+}
+
 impl From<bool> for Backup {
     fn from(copy: bool) -> Self {
         if copy { Self::Copy } else { Self::None }

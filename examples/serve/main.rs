@@ -1,5 +1,5 @@
-//! Serves a guarded ResNet over HTTP on the loopback address, with metrics for Prometheus, a health
-//! check, and a reload from the checkpoint when damage is beyond repair.
+//! Serves a guarded ResNet over HTTP on the loopback address, with metrics for Prometheus and a health
+//! check. Damage of any size heals from the checkpoint.
 //!
 //!     cargo run --release --features torch --example serve -- resnet18.safetensors --faults
 //!     curl --data-binary @cat.jpg localhost:8080/classify
@@ -21,7 +21,7 @@ use axum::extract::{DefaultBodyLimit, State};
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::routing::{get, post};
-use bitmend::Error;
+use bitmend::{Condition, Error, Health};
 use clap::Parser;
 use tokio::net::TcpListener;
 
@@ -62,7 +62,9 @@ async fn classify(State(service): State<Arc<Service>>, image: Bytes) -> Answer {
 }
 
 async fn health(State(service): State<Arc<Service>>) -> Answer {
-    answer(move || service.recover().map(|()| "ok".into())).await
+    let Health { state, reason, .. } = service.model.health();
+    let code = if state == Condition::Failed { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK };
+    (code, reason.map_or(format!("{state}\n"), |reason| format!("{state}: {reason}\n")))
 }
 
 async fn inject(State(service): State<Arc<Service>>, fault: String) -> Answer {

@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, text};
@@ -33,11 +32,13 @@ impl Collector for Totals {
             ("repaired", "Elements restored bit for bit.", stats.repaired),
             ("recurring", "Elements that failed again; retire that memory.", stats.recurring),
             ("unrecoverable", "Tiles that were beyond repair.", stats.unrecoverable),
-            ("reloads", "Reloads from the checkpoint.", self.0.reloads.load(Relaxed)),
+            ("retired", "Moves out of stuck memory.", stats.retired),
         ] {
             put(name, help, &ConstCounter::new(count))?;
         }
         let [all, longest] = [stats.scan_time, stats.longest_scan_time].map(|t| t.as_secs_f64());
+        let health = self.0.model.health().state as i64;
+        put("health", "0 is ok, 1 degraded and 2 failed.", &ConstGauge::new(health))?;
         put("scan_seconds", "Time spent in scans.", &ConstCounter::new(all))?;
         put("longest_scan_seconds", "The longest scan.", &ConstGauge::new(longest))
     }

@@ -9,14 +9,12 @@ use bitmend::internals;
 use super::*;
 
 #[test]
-fn it_answers_rightly_through_repairs_and_reloads_and_says_when_it_cannot() {
+fn it_answers_rightly_through_any_damage_and_says_when_it_cannot() {
     let folder = tempfile::tempdir().unwrap();
     let (weights, away) = (folder.path().join("model.safetensors"), folder.path().join("away"));
     fs::copy(pretrained("resnet18").unwrap(), &weights).unwrap();
     let service = Service::load(&weights, 2).unwrap();
     let tables = internals::check_data(&internals::guard(&service.model));
-    // SAFETY: the guard is alive, and has not been resealed.
-    unsafe { bitmend::inject(&tables, &"ber=0.1".parse().unwrap(), 0) }.unwrap();
     let routes = routes(service, true);
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build().unwrap();
     let listener = runtime.block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).unwrap();
@@ -53,19 +51,25 @@ fn it_answers_rightly_through_repairs_and_reloads_and_says_when_it_cannot() {
         inject("at=conv1.weight[17],bits=30");
         all_answer_as_before();
     }
-    assert_eq!(["repaired", "recurring", "reloads"].map(metric), [2.0, 1.0, 1.0]);
+    assert_eq!(["repaired", "recurring"].map(metric), [2.0, 1.0]);
 
     inject("burst=1MiB");
     all_answer_as_before();
-    assert!(
-        metric("reloads") == 2.0 && metric("unrecoverable") > 50.0 && metric("scan_seconds") > 0.0
-    );
+    assert!(metric("repaired") > 250_000.0 && metric("scan_seconds") > 0.0);
+    assert_eq!(metric("unrecoverable"), 0.0);
     assert_eq!(call("health", None), (200, "ok\n".into()));
 
     fs::rename(&weights, &away).unwrap();
     inject("burst=1MiB");
     assert_eq!([classify().0, call("health", None).0], [503, 503]);
     fs::rename(&away, &weights).unwrap();
-    assert_eq!(call("health", None).0, 200);
+    // A backup that has failed is left alone for a second.
+    std::thread::sleep(std::time::Duration::from_millis(1100));
     all_answer_as_before();
+    assert_eq!(call("health", None), (200, "ok\n".into()));
+
+    // Without its own tables the guard can confirm nothing, and the process has to be restarted.
+    // SAFETY: the guard is alive, and has not been resealed.
+    unsafe { bitmend::inject(&tables, &"ber=0.1".parse().unwrap(), 0) }.unwrap();
+    assert_eq!([classify().0, call("health", None).0], [503, 503]);
 }

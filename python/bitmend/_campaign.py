@@ -2,6 +2,7 @@
 
 import json
 import operator
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
@@ -84,6 +85,7 @@ def campaign(
     threshold: float = 1000.0,
     on_failure: Literal["error", "approximate"] = "error",
     check_data: bool = False,
+    backup: str | PathLike[str] | bool | None = None,
     output: str | PathLike[str] | None = None,
     shard: tuple[int, int] | None = None,
     ray_workers: int | None = None,
@@ -110,6 +112,7 @@ def campaign(
         threshold: As for `protect`.
         on_failure: As for `protect`.
         check_data: Lets faults strike the guard's own check data too.
+        backup: As for `protect`; it serves policy `exact`.
         output: A folder for the results, which `bitmend report` reads. A campaign that was cut
             short resumes there.
         shard: `(i, n)` runs only the ith of n shares of the trials, counted from 0 or from 1.
@@ -133,6 +136,7 @@ def campaign(
         "threshold": float(threshold),
         "on_failure": on_failure,
         "check_data": bool(check_data),
+        "backup": "true" if backup is True else os.path.abspath(backup) if backup else None,
     }
     request = Request(json.dumps(plan, allow_nan=False), margin, shard, list(defences), output)
     _native.check_request(request)

@@ -67,9 +67,9 @@ def inject(model: nn.Module, fault: str, seed: int | None = None) -> Injection:
 
     Args:
         model: Any module, protected or not.
-        fault: `flips=N`, `ber=1e-6`, `at=conv1.weight[17]`, `burst=BYTES` or `wipe=BYTES`, with
-            qualifiers after commas: `bits=30`, `bits=sign|exponent|mantissa`, `tensors=layer1.*`,
-            `stuck=0|1`.
+        fault: `flips=N`, `ber=1e-6`, `at=conv1.weight[17]`, `burst=BYTES`, `wipe=BYTES` or
+            `pages=N`, with qualifiers after commas: `bits=30`, `bits=sign|exponent|mantissa`,
+            `tensors=layer1.*`, `stuck=0|1`.
         seed: From 0 to 2**64 - 1. By default one is drawn, and kept in the result.
     """
     if not isinstance(fault, str):

@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::baselines::{self, Clamp};
 use super::kept::Kept;
 use super::{Plan, Workload};
-use crate::config::Policy;
+use crate::config::{Backup, Policy};
 use crate::error::{Error, Result};
 use crate::fault::{Change, Place, Strike};
 use crate::guard::Guard;
@@ -41,9 +41,16 @@ impl Sealed {
     /// As for [`Guard::new`].
     pub unsafe fn new(policy: Policy, weights: &[Region], plan: &Plan) -> Result<Self> {
         let mut config = plan.config().policy(policy);
+        if let Some(backup) = plan.backup.as_ref().filter(|_| policy == Policy::Exact) {
+            config = config.backup(Backup::named(backup));
+        }
         config.seed = Some(plan.seed);
         // Injected faults are no news for the operator's log.
-        config.on_line = Some(Arc::new(|_| {}));
+        config.on_line = Some(Arc::new(|line| {
+            if line.kind == "backup" {
+                line.trace();
+            }
+        }));
         // SAFETY: passed on from the caller.
         let guard = unsafe { Guard::new(weights.to_vec(), config)? };
         let check_data = guard.check_data();

@@ -1,5 +1,7 @@
 //! What a campaign is asked to do.
 
+use std::path::PathBuf;
+
 use serde::{Deserialize, Serialize};
 
 use super::sweep;
@@ -33,6 +35,9 @@ pub struct Plan {
     pub on_failure: OnFailure,
     /// Whether faults strike the guard's own check data too.
     pub check_data: bool,
+    /// The [backup](Config::backup) of policy `exact`: a checkpoint, or `true` for its own copy.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backup: Option<PathBuf>,
     /// `(i, n)` runs only the `i`th of `n` shares of the trials, counted from 0 or from 1.
     #[serde(skip)]
     pub shard: Option<(u64, u64)>,
@@ -54,6 +59,7 @@ impl Plan {
             threshold,
             on_failure,
             check_data: false,
+            backup: None,
             shard: None,
         }
     }
@@ -102,6 +108,9 @@ impl Plan {
         }
         if let Some((index, count)) = self.shard.filter(|&(i, n)| n == 0 || i > n) {
             return invalid(format!("there is no shard {index} of {count}"));
+        }
+        if self.backup.is_some() && !self.policies.iter().any(|policy| policy == "exact") {
+            return invalid("a backup serves policy `exact`, which this campaign lacks".into());
         }
         check_share("confidence", self.confidence, "95%")?;
         self.config().validate()

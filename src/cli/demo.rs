@@ -46,6 +46,10 @@ mod with_torch {
     use crate::zoo::{Answer, Classifier, check_image, photos};
     use crate::{Config, Error, Guarded, Policy};
 
+    /// The last column has a fault of its own, which no other could repair.
+    const BACKUP: &str = "backup";
+    const MEGABYTE: &str = "wipe=1MiB";
+
     #[derive(Serialize)]
     struct Document {
         model: String,
@@ -87,16 +91,26 @@ mod with_torch {
 
         let clean = logits(&classifier, &inputs)?;
         let mut runs = vec![Run::new("clean", &classifier, &images, &clean, &clean)?];
-        let bar = output::progress("measuring", 3);
+        let bar = output::progress("measuring", 4);
         let forward_ms = median_ms(|| Ok(()), || classifier.logits(&inputs[0]))?;
-        for policy in [None, Some(Policy::ZScore), Some(Policy::Exact)] {
-            classifier = classifier.guard_with(policy.map(|p| Config::default().policy(p)))?;
+        let (exact, megabyte) = (Config::default(), MEGABYTE.parse()?);
+        for (name, config, fault) in [
+            ("unguarded", None, &args.fault),
+            ("zscore", Some(exact.clone().policy(Policy::ZScore)), &args.fault),
+            ("exact", Some(exact.clone()), &args.fault),
+            (BACKUP, Some(exact.backup(true)), &megabyte),
+        ] {
+            classifier = classifier.guard_with(config)?;
+            let size = classifier.guard().map(|guard| guard.coverage().protected_bytes);
+            if name == BACKUP && size < Some(1 << 20) {
+                break;
+            }
             let cost = classifier
                 .guard()
                 .map(|guard| Cost::measure(guard, || classifier.logits(&inputs[0]).map(drop)));
             let cost = cost.transpose()?;
 
-            let injection = classifier.inject(&args.fault, args.seed)?;
+            let injection = classifier.inject(fault, args.seed)?;
             let faulty = match logits(&classifier, &inputs) {
                 Err(Error::Integrity(error)) => {
                     bar.suspend(|| output::warn(error));
@@ -104,8 +118,7 @@ mod with_torch {
                 }
                 logits => logits?,
             };
-            let name = policy.map_or("unguarded".into(), |policy| policy.to_string());
-            let run = Run::new(&name, &classifier, &images, &faulty, &clean)?;
+            let run = Run::new(name, &classifier, &images, &faulty, &clean)?;
             runs.push(Run { injected: injection.flipped_bits(), cost, ..run });
             // SAFETY: the classifier still holds the weights where they were, and nothing runs.
             unsafe { injection.undo()? };
@@ -215,6 +228,8 @@ mod with_torch {
             Some(format!("{} ({share:.2}%)", output::bytes(extra as u64)))
         });
         let title = printable(&format!("{model} under the fault {fault}, seed {seed}"));
-        format!("{title}\n\n{table}")
+        let has_backup = runs.iter().any(|run| run.name == BACKUP);
+        let note = format!("\n{BACKUP}: exact with a copy on disk, under the fault {MEGABYTE}");
+        format!("{title}\n\n{table}{}", if has_backup { &note } else { "" })
     }
 }

@@ -18,7 +18,7 @@ const ROWS: usize = 20;
 pub(super) struct Args {
     /// A safetensors, PyTorch, GGUF or ONNX file, an index of shards, or their folder
     file: PathBuf,
-    /// flips=N, ber=RATE, at=TENSOR[INDEX], burst=BYTES or wipe=BYTES, and after commas any of
+    /// flips=N, ber=RATE, at=TENSOR[INDEX], burst=BYTES, wipe=BYTES or pages=N, and after commas any of
     /// bits=30|sign|exponent|mantissa, tensors=PATTERN and stuck=0|1
     #[arg(long, value_name = "F")]
     fault: String,

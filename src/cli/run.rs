@@ -26,6 +26,9 @@ pub(super) struct Args {
     /// What exact does with damage beyond repair: error, or approximate and go on
     #[arg(long, value_name = "ACTION", default_value_t)]
     on_failure: OnFailure,
+    /// Heal any damage from this checkpoint, or with `true` from a copy of the guard's own
+    #[arg(long, num_args = 0..=1, default_missing_value = "true", value_name = "PATH")]
+    backup: Option<PathBuf>,
     /// A fault to inject after sealing, such as flips=10, ber=1e-6,bits=exponent or wipe=65536
     #[arg(long)]
     fault: Option<Fault>,
@@ -59,7 +62,7 @@ mod with_torch {
     use super::{Args, Guarding, Outcome, Output, Result};
     use crate::cli::output::{self, Table};
     use crate::zoo::{Answer, Classifier, check_image};
-    use crate::{Config, Error, Guarded, Policy};
+    use crate::{Backup, Config, Error, Guarded, Policy};
 
     #[derive(Serialize)]
     struct Document {
@@ -113,6 +116,9 @@ mod with_torch {
 
     fn config(args: &Args) -> Result<Option<Config>> {
         let policy = match args.policy {
+            Guarding::Off if args.backup.is_some() => {
+                return Err(Error::Invalid("--backup needs --policy exact".into()));
+            }
             Guarding::Off => return Ok(None),
             Guarding::Zscore => Policy::ZScore,
             Guarding::Exact => Policy::Exact,
@@ -124,6 +130,15 @@ mod with_torch {
         if let Some(threshold) = args.threshold {
             config = config.threshold(threshold);
         }
+        if let Some(backup) = &args.backup {
+            config = config.backup(Backup::named(backup));
+        }
+        // The counts tell of repairs, and the coverage of what is not guarded.
+        config = config.on_line(|line| {
+            if line.kind == "backup" {
+                output::warn(&line.text);
+            }
+        });
         config.validate()?;
         Ok(Some(config))
     }

@@ -19,6 +19,7 @@ use crate::text::printable;
 /// | `at=NAME[INDEX]` | one bit of that element of the flattened tensor |
 /// | `burst=BYTES` | a run of random bytes; sizes may end in `KiB` or `MiB` |
 /// | `wipe=BYTES` | a run of zeros |
+/// | `pages=N` | N scattered pages of 4 KiB, each filled with random bytes, as a failed DRAM row leaves them |
 ///
 /// | Qualifier | Meaning |
 /// |---|---|
@@ -44,6 +45,7 @@ pub(super) enum Kind {
     At { tensor: String, index: usize },
     Burst(usize),
     Wipe(usize),
+    Pages(u64),
 }
 
 /// Which bits of an element a fault may touch.
@@ -98,7 +100,7 @@ impl FromStr for Fault {
     }
 }
 
-const KINDS: &str = "flips=N, ber=RATE, at=NAME[INDEX], burst=BYTES or wipe=BYTES";
+const KINDS: &str = "flips=N, ber=RATE, at=NAME[INDEX], burst=BYTES, wipe=BYTES or pages=N";
 
 fn parse(text: &str) -> Result<Fault, String> {
     let (mut kind, mut bits, mut tensors, mut stuck) = (None, None, None, None);
@@ -124,6 +126,10 @@ fn parse(text: &str) -> Result<Fault, String> {
             }
             "burst" => once(&mut kind, Kind::Burst(size()?), "a kind of fault"),
             "wipe" => once(&mut kind, Kind::Wipe(size()?), "a kind of fault"),
+            "pages" => {
+                let count = value.parse().map_err(|_| wrong("a whole number"))?;
+                once(&mut kind, Kind::Pages(count), "a kind of fault")
+            }
             "bits" => {
                 let wanted =
                     "a bit from 0 to 63, a range such as 23-30, sign, exponent or mantissa";

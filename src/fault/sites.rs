@@ -15,6 +15,7 @@ use crate::error::Result;
 
 /// Each hit is listed, so that it can be undone; more than this would take gigabytes.
 const MAX_HITS: usize = 1 << 24;
+const PAGE: usize = 4096;
 
 /// Which tensor a run goes on into, if none is long enough to hold it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -87,7 +88,32 @@ pub(super) fn draw<'a>(
             hits.iter_mut().for_each(|hit| hit.bits &= rng.random::<u64>());
             hits
         }
+        Kind::Pages(count) => {
+            let all = targets.iter().map(|target| target.len.div_ceil(PAGE)).sum();
+            let count = check(count, all, "pages")?;
+            check((count * PAGE) as u64, usize::MAX, "bytes")?;
+            let mut hits = pages(targets, all, count, rng);
+            hits.iter_mut().for_each(|hit| hit.bits &= rng.random::<u64>());
+            hits
+        }
     })
+}
+
+/// All bits of `count` of the targets' `all` pages. They are counted from each tensor's start, so
+/// that the damage does not depend on its address.
+fn pages<'a>(targets: &'a [Target], all: usize, count: usize, rng: &mut ChaCha8Rng) -> Vec<Hit<'a>> {
+    let mut chosen = sample(rng, all, count).into_vec();
+    chosen.sort_unstable();
+    let (mut chosen, mut first, mut hits) = (chosen.into_iter().peekable(), 0, Vec::new());
+    for target in targets {
+        let end = first + target.len.div_ceil(PAGE);
+        while let Some(page) = chosen.next_if(|&page| page < end) {
+            let start = (page - first) * PAGE;
+            cover(target, start, target.len.min(start + PAGE), &mut hits);
+        }
+        first = end;
+    }
+    hits
 }
 
 impl Target<'_> {

@@ -40,6 +40,8 @@ struct Cell {
     /// What the repair wrote, and which bits it changed.
     written: u64,
     changed: u64,
+    /// That was a guess, so other values may be right too.
+    is_guess: bool,
     repaired_at: Instant,
     /// It has not been read since.
     is_fresh: bool,
@@ -51,6 +53,9 @@ impl Cell {
     fn is_wrong_again(&self, now: u64) -> bool {
         // Other bits may flip too, but a value that differs in many is a write or a new fault.
         let wrong = now ^ self.written;
+        if self.is_guess {
+            return wrong == self.changed;
+        }
         wrong & self.changed != 0 && (wrong & !self.changed).count_ones() <= 1
     }
 
@@ -96,8 +101,8 @@ impl Cells {
             let again = old.filter(|old| old.is_wrong_again(change.old));
             self.relapses += u64::from(again.is_some() && place.device == Device::Cpu);
             let (written, strikes) = (change.new, again.map_or(0, |old| old.strikes));
-            let repaired_at = Instant::now();
-            let cell = Cell { place, written, changed, repaired_at, is_fresh: true, strikes };
+            let (repaired_at, is_guess) = (Instant::now(), change.tier == Some(Tier::Exponent));
+            let cell = Cell { place, written, changed, is_guess, repaired_at, is_fresh: true, strikes };
             self.watched.insert((place.device, place.address), cell);
         }
         self.overflowed |= repairs.next().is_some();

@@ -17,6 +17,7 @@ const AXES: [(&str, &str); 5] = [
     ("worst", "largest weights struck"),
     ("burst", "bytes of noise"),
     ("wipe", "bytes of zeros"),
+    ("pages", "scattered pages"),
 ];
 /// A sweep over tensors and rates together would otherwise make hundreds of plots.
 const MAX_SWEEPS: usize = 12;

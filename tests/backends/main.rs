@@ -9,7 +9,10 @@ mod equivalence;
 mod exact;
 mod injector;
 mod lifecycle;
+mod protocol;
 mod regions;
+#[path = "../scenario/mod.rs"]
+mod scenario;
 mod service;
 mod support;
 mod tables;

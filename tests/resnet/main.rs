@@ -7,5 +7,8 @@ mod memory;
 #[path = "../command/python.rs"]
 mod python;
 mod real;
+#[path = "../scenario/mod.rs"]
+mod scenario;
+mod scenarios;
 mod updates;
 mod zscore;

@@ -56,6 +56,9 @@ pub(super) struct Settings {
     /// Let faults strike the guard's own check data too
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     pub check_data: Option<bool>,
+    /// Let exact heal from this checkpoint, or without a path from a copy of its own
+    #[arg(long, num_args = 0..=1, default_missing_value = "true", value_name = "PATH")]
+    pub backup: Option<PathBuf>,
     /// Images in each forward [default: 8]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub batch: Option<u32>,
@@ -101,6 +104,7 @@ mod sources {
     use crate::campaign::Plan;
     use crate::campaign::manifest::Manifest;
     use crate::cli::model_args::ModelArgs;
+    use crate::config::Backup;
     use crate::dataset::read_text;
     use crate::error::{Error, Result};
     use crate::zoo::is_built_in;
@@ -132,7 +136,8 @@ mod sources {
             let mut settings = Self::parse_pairs(pairs, file)?;
             let model = settings.model.iter_mut().filter(|model| !is_built_in(model));
             let others = [&mut settings.weights, &mut settings.data, &mut settings.output];
-            for path in model.chain(others.into_iter().flatten()) {
+            let is_path = |name: &&mut std::path::PathBuf| matches!(Backup::named(name), Backup::Checkpoint(_));
+            for path in model.chain(settings.backup.iter_mut().filter(is_path)).chain(others.into_iter().flatten()) {
                 *path = file.parent().unwrap_or(Path::new("")).join(&path);
             }
             Ok(settings)
@@ -155,6 +160,7 @@ mod sources {
                 threshold: Some(plan.threshold),
                 on_failure: Some(plan.on_failure),
                 check_data: Some(plan.check_data),
+                backup: plan.backup.clone(),
                 // One trial gains nothing from a cache.
                 cache: Some(0),
                 ..Self::parse_pairs(
@@ -203,6 +209,7 @@ mod sources {
                 threshold: self.threshold.or(other.threshold),
                 on_failure: self.on_failure.or(other.on_failure),
                 check_data: self.check_data.or(other.check_data),
+                backup: self.backup.or(other.backup),
                 batch: self.batch.or(other.batch),
                 cache: self.cache.or(other.cache),
                 shard: self.shard.or(other.shard),
@@ -221,6 +228,7 @@ mod sources {
             plan.threshold = self.threshold.unwrap_or(plan.threshold);
             plan.on_failure = self.on_failure.unwrap_or(plan.on_failure);
             plan.check_data = self.check_data.unwrap_or(plan.check_data);
+            plan.backup = self.backup.clone().filter(|name| Backup::named(name) != Backup::None);
             plan.shard = self.shard;
             self.margin.map(|margin| plan.size_for(margin)).transpose()?;
             plan.validate(&[]).map(|()| plan)

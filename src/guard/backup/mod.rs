@@ -19,7 +19,7 @@ use crate::parallel;
 use crate::report::{Report, Tier};
 
 /// Tiles are read this many at a time, which bounds the memory that a heal takes.
-const BATCH: usize = 256;
+const BATCH: usize = 64;
 /// A backup that has failed is not asked again for this long.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
