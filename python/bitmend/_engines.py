@@ -11,5 +11,7 @@ def is_onnx(model: object) -> bool:
     # Nothing is a module before torch has been imported.
     if not sys.modules.get("torch") or type(model).__module__.startswith("onnxruntime."):
         kind = f"{type(model).__module__}.{type(model).__name__}".removeprefix("builtins.")
-        raise TypeError(f"expected a torch.nn.Module or a bitmend.onnx.InferenceSession, not {kind}")
+        raise TypeError(
+            f"expected a torch.nn.Module or a bitmend.onnx.InferenceSession, not {kind}"
+        )
     return False

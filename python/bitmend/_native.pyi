@@ -104,7 +104,11 @@ class Watch:
 @final
 class Trials:
     def __new__(
-        cls, object: object, regions: Sequence[Region] | OnnxEngine, description: str, request: Request
+        cls,
+        object: object,
+        regions: Sequence[Region] | OnnxEngine,
+        description: str,
+        request: Request,
     ) -> Self: ...
     def manifest(self) -> str: ...
     def run(self, trial: int) -> str: ...

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use bitmend::campaign::{Description, Plan, Score, Workload};
-use bitmend::{Error, Region, binding};
+use bitmend::onnx::Engine;
+use bitmend::{Config, Error, Region, binding};
 use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::prelude::*;
 
@@ -43,6 +44,7 @@ pub fn check_request(request: Request) -> PyResult<()> {
 struct Model {
     object: Py<PyAny>,
     regions: Vec<Region>,
+    engine: Option<Arc<Engine>>,
     description: Description,
     /// The last exception, so that it can be raised as it was.
     raised: Arc<Mutex<Option<PyErr>>>,
@@ -85,6 +87,13 @@ unsafe impl Workload for Model {
         self.description.clone()
     }
 
+    fn adapt(&self, config: Config) -> Config {
+        match &self.engine {
+            Some(engine) => engine.adapt(config),
+            None => config,
+        }
+    }
+
     fn baseline(&mut self) -> bitmend::Result<Score> {
         let correct = self.call(false, |model| model.call_method0("baseline")?.extract())?;
         Ok(Score::new(0, correct))
@@ -125,8 +134,9 @@ impl Trials {
         request: Request,
     ) -> PyResult<Self> {
         let (plan, raised) = (request.plan()?, Arc::default());
+        let engine = regions.engine();
         let (regions, description) = (regions.list()?, from_json(description)?);
-        let model = Model { object, regions, description, raised: Arc::clone(&raised) };
+        let model = Model { object, regions, engine, description, raised: Arc::clone(&raised) };
         let trials = py.detach(|| binding::Trials::new(model, &plan, request.folder.as_deref()));
         Ok(Self { trials: Mutex::new(trials.map_err(|error| reraise(&raised, error))?), raised })
     }

@@ -86,6 +86,10 @@ pub enum Regions {
 }
 
 impl Regions {
+    pub fn engine(&self) -> Option<Arc<Engine>> {
+        if let Self::Of(engine) = self { Some(engine.get().0.clone()) } else { None }
+    }
+
     pub fn list(self) -> PyResult<Vec<Region>> {
         match self {
             Self::Of(engine) => Ok(engine.get().0.regions()),

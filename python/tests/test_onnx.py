@@ -298,6 +298,26 @@ def test_a_missing_wrong_or_old_library_is_an_error_that_can_be_put_right(path, 
     assert last == "x"
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it builds a shared library")
+def test_telemetry_is_off_before_the_library_loads(path, tmp_path):
+    source = """
+        #include <stdio.h>
+        #include <stdlib.h>
+        __attribute__((constructor)) void tell(void) { puts(getenv("ORT_DISABLE_TELEMETRY")); }
+    """
+    command = ["cc", "-shared", "-fPIC", "-xc", "-o", tmp_path / "double.so", "-"]
+    subprocess.run(command, input=source, text=True, check=True)
+    program = """
+        import contextlib, os, sys
+        os.environ.update(ORT_DYLIB_PATH=sys.argv[2], ORT_DISABLE_TELEMETRY="")
+        from bitmend.onnx import InferenceSession
+
+        with contextlib.suppress(RuntimeError):
+            InferenceSession(sys.argv[1])
+    """
+    assert python(program, path, tmp_path / "double.so") == "1\n"
+
+
 def test_it_all_works_without_torch(path):
     program = """
         import sys
@@ -345,6 +365,9 @@ def test_a_campaign_counts_what_plain_onnx_runtime_would_answer(session, path, c
 
     by_value = bitmend.campaign(session, FEED, fault, "off", trials=5, compare=same)
     assert by_value.results[0]["silent"] == 5
+    for backup, outcome in [(None, "detected"), (path, "corrected")]:
+        result = bitmend.campaign(session, FEED, "ber=0.01", "exact", trials=2, backup=backup)
+        assert result.results[0][outcome] == 2
 
 
 @pytest.mark.usefixtures("local_ray")

@@ -54,6 +54,8 @@ def test_run_answers_as_pillow_and_onnx_runtime_do_whatever_the_fault(folder):
     guarded = command(*run, *fault)
     assert (guarded["images"], guarded["repaired"]) == ([clean], 40)
     assert command(*run, "--fault", "ber=0.01", code=1)["images"] == []
+    for backup in ["true", folder / "model.onnx"]:
+        assert command(*run, "--fault", "ber=0.01", "--backup", backup)["images"] == [clean]
 
 
 def test_campaign_runs_and_replays(folder, tmp_path):
@@ -63,6 +65,15 @@ def test_campaign_runs_and_replays(folder, tmp_path):
     assert (off["silent"], exact["corrected"]) == (4, 4)
     changes = command("campaign", "-o", tmp_path, "--replay", 0)["changes"]
     assert len(changes) == 20 and any(c["tensor"].startswith("conv2.weight") for c in changes)
+
+
+def test_campaign_heals_from_the_model_as_a_backup(folder, tmp_path):
+    path = folder / "model.onnx"
+    campaign = ["campaign", "--model", path, "--data", folder / "images", "--policy", "exact"]
+    for backup, outcome in [([], "detected"), (["--backup", path], "corrected")]:
+        options = ["--fault", "ber=0.01", "--trials", 2, "-o", tmp_path / outcome, *backup]
+        (result,) = command(*campaign, *options)["results"]
+        assert result[outcome] == 2
 
 
 def test_bench_takes_any_model_and_run_only_classifiers(folder, tmp_path):

@@ -191,6 +191,8 @@ def test_weights_inside_an_operator_lower_the_share():
         coverage = InferenceSession(proto.SerializeToString()).guard.coverage
     assert coverage.share == pytest.approx(0.8)
     assert list(coverage.skipped) == ["head.coefficients"]
+    with pytest.raises(ValueError, match="min_coverage"):
+        InferenceSession(proto.SerializeToString(), min_coverage=0.9)
 
 
 def test_blocks_bear_the_names_of_their_initializers():
@@ -224,3 +226,9 @@ def test_a_real_model(name, pytestconfig):
         assert not same(unguarded(session, feed), clean)
         assert same(session.run(None, feed), clean)
         assert session.guard.scan().clean
+
+    # Packing has to give the same bytes each time, or the file could not serve as a backup.
+    session = InferenceSession(path, backup=path)
+    bitmend.inject(session, "pages=200", seed=1)
+    assert not same(unguarded(session, feed), clean)
+    assert same(session.run(None, feed), clean) and session.guard.health.state == "ok"

@@ -56,17 +56,35 @@ class Run:
     def __init__(self, options, folder):
         self.rng = np.random.default_rng(0)
         self.first = {name: self.weights(name) for name in COUNTS}
-        self.written, self.model = dict(self.first), Model(self.first)
-        save_file(self.first, file := folder / "m.safetensors")
-        words = {"true": True, "false": False, "copy": True, "file": file, "1e8": 1e8}
+        self.written = dict(self.first)
+        words = {"true": True, "false": False, "copy": True, "1e8": 1e8}
         pairs = (option.split("=") for option in options.split())
-        self.guard = bitmend.protect(self.model, **{k: words.get(v, v) for k, v in pairs})
+        self.protect({k: words.get(v, v) for k, v in pairs}, folder)
+
+    @classmethod
+    def play(cls, line, folder):
+        options, steps = line.split(": ")
+        run = cls(options, folder)
+        with run.guard:
+            for step in steps.split(", "):
+                run.step(*step.split())
+        return run
+
+    def protect(self, options, folder):
+        if options.get("backup") == "file":
+            options["backup"] = folder / "m.safetensors"
+            save_file(self.first, options["backup"])
+        self.model = Model(self.first)
+        self.guard = bitmend.protect(self.model, **options)
+
+    def bits(self, name):
+        return bits(getattr(self.model, name))
 
     def weights(self, name):
         return self.rng.normal(0, 0.05, COUNTS[name]).astype(np.float32)
 
     def fault(self, kind, name):
-        view, count, before = bits(getattr(self.model, name)), COUNTS[name], self.model.read()
+        view, count, before = self.bits(name), COUNTS[name], self.model.read()
         if kind == "flip":
             view[77] ^= 1 << 30
         elif kind == "wipe":
@@ -168,8 +186,4 @@ class Run:
 @pytest.mark.parametrize("line", LINES)
 @torch.no_grad()
 def test_a_torch_model_passes(line, tmp_path):
-    options, steps = line.split(": ")
-    run = Run(options, tmp_path)
-    with run.guard:
-        for step in steps.split(", "):
-            run.step(*step.split())
+    Run.play(line, tmp_path)

@@ -39,8 +39,13 @@ impl Sealed {
     /// # Safety
     ///
     /// As for [`Guard::new`].
-    pub unsafe fn new(policy: Policy, weights: &[Region], plan: &Plan) -> Result<Self> {
-        let mut config = plan.config().policy(policy);
+    pub unsafe fn new(
+        policy: Policy,
+        workload: &impl Workload,
+        weights: &[Region],
+        plan: &Plan,
+    ) -> Result<Self> {
+        let mut config = workload.adapt(plan.config().policy(policy));
         if let Some(backup) = plan.backup.as_ref().filter(|_| policy == Policy::Exact) {
             config = config.backup(Backup::named(backup));
         }
@@ -64,11 +69,17 @@ impl Defence {
     /// # Safety
     ///
     /// As for [`Guard::new`]; `kept` is a copy of `weights`.
-    pub unsafe fn new(name: &str, weights: &[Region], kept: &Kept, plan: &Plan) -> Result<Self> {
+    pub unsafe fn new(
+        name: &str,
+        workload: &impl Workload,
+        weights: &[Region],
+        kept: &Kept,
+        plan: &Plan,
+    ) -> Result<Self> {
         Ok(match (name, name.parse()) {
             (_, Ok(policy)) => {
                 // SAFETY: passed on from the caller.
-                Self::Guard(Box::new(unsafe { Sealed::new(policy, weights, plan)? }))
+                Self::Guard(Box::new(unsafe { Sealed::new(policy, workload, weights, plan)? }))
             }
             ("off", _) => Self::Off,
             ("clamp", _) => Self::Clamp(Clamp::new(kept)),

@@ -24,6 +24,7 @@ pub use self::plan::Plan;
 use self::store::Results;
 pub use self::tally::{Rates, Tally};
 use self::trial::Trials;
+use crate::config::Config;
 use crate::error::{Error, Result};
 pub use crate::interval::Estimate;
 use crate::region::Region;
@@ -55,6 +56,12 @@ pub unsafe trait Workload {
     /// found damage that it cannot repair.
     fn defend(&mut self, name: &str) -> Result<bool> {
         Err(Error::Invalid(format!("the workload does not implement its defence `{name}`")))
+    }
+
+    /// For this crate's adapters: adds what a guard has to know of the engine.
+    #[doc(hidden)]
+    fn adapt(&self, config: Config) -> Config {
+        config
     }
 }
 

@@ -108,7 +108,9 @@ impl<W: Workload> Trials<W> {
         if plan.check_data {
             // Only the size is used: each strike there is aimed at a policy's own check data.
             // SAFETY: as above.
-            space.extend(unsafe { Sealed::new(Policy::Exact, &weights, plan)? }.check_data);
+            space.extend(
+                unsafe { Sealed::new(Policy::Exact, &workload, &weights, plan)? }.check_data,
+            );
         }
         for cell in &cells {
             draw(&space, &kept, &manifest, cell, 0)?;
@@ -124,7 +126,8 @@ impl<W: Workload> Trials<W> {
             )));
         }
         // SAFETY: as above.
-        let defence = |name: &String| unsafe { Defence::new(name, &weights, &kept, plan) };
+        let defence =
+            |name: &String| unsafe { Defence::new(name, &workload, &weights, &kept, plan) };
         let defences = plan.policies.iter().map(defence).collect::<Result<_>>()?;
         let (weights, passes) = (weights.len(), VecDeque::new());
         Ok(Self { defences, workload, kept, space, weights, cells, manifest, passes })

@@ -1,7 +1,7 @@
 //! A session whose weights are known, with no guard yet.
 
 use std::ffi::{CString, c_char};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
@@ -11,7 +11,10 @@ use super::allocator::Allocator;
 use super::ledger::Census;
 use super::optimised::Optimised;
 use super::tensor::{Port, Tensor, Value};
-use super::{Options, check, library};
+use super::{Options, check, library, sealed};
+use crate::backend::{self, cpu::Isa};
+use crate::checkpoint::Checkpoint;
+use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::region::Region;
 use crate::text::printable;
@@ -24,6 +27,9 @@ pub struct Engine {
     pub(super) census: Census,
     inputs: Vec<Port>,
     outputs: Vec<Port>,
+    options: Options,
+    /// The model's file and its seal, if it was checked against one.
+    pub(super) sealed: Option<(PathBuf, PathBuf)>,
 }
 
 impl Engine {
@@ -42,7 +48,32 @@ impl Engine {
         release_free_memory();
         let inputs = session.inputs().iter().map(Port::of).collect::<Result<_>>()?;
         let outputs = session.outputs().iter().map(Port::of).collect::<Result<_>>()?;
-        Ok(Self { session, allocator, census, inputs, outputs })
+        Ok(Self {
+            session,
+            allocator,
+            census,
+            inputs,
+            outputs,
+            options: options.clone(),
+            sealed: None,
+        })
+    }
+
+    /// Adds what any guard over these weights has to know.
+    pub fn adapt(&self, mut config: Config) -> Config {
+        let options = Options { intra_threads: 1, parallel: false, ..self.options.clone() };
+        let checked = self.sealed.clone();
+        // Only the engine knows how it packs weights, so a backup is loaded as the model was.
+        config.open_backup = Some(Arc::new(move |path| {
+            let seal = checked.as_ref().filter(|(model, _)| model == path).map(|(_, seal)| &**seal);
+            let (engine, _) = sealed::load(path, seal, &options)?;
+            // SAFETY: the engine is alive, and nothing runs it.
+            unsafe { Checkpoint::copy_of(path, &engine.regions()) }
+        }));
+        config.owns_pages = true;
+        // torch's team would still be spinning when the engine's threads start.
+        config.engine.get_or_insert(backend::Engine::CpuWithoutTorch(Isa::best()));
+        config
     }
 
     /// What a run has to be given.

@@ -204,7 +204,8 @@ impl Ledger {
 
 /// Stays the same when 32-bit values are reordered, and padded with zeros.
 fn sum(bytes: &[u8]) -> u64 {
-    let squares = bytes.as_chunks().0.iter().map(|&word| u64::from(u32::from_le_bytes(word)).pow(2));
+    let squares =
+        bytes.as_chunks().0.iter().map(|&word| u64::from(u32::from_le_bytes(word)).pow(2));
     squares.fold(0, u64::wrapping_add)
 }
 

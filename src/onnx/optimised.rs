@@ -99,7 +99,10 @@ impl Optimised {
 }
 
 fn too_large(model: &Path) -> Error {
-    Error::file(model, "the weights take over 2 GiB, the most that a session can guard; quantize or split the model")
+    Error::file(
+        model,
+        "the weights take over 2 GiB, the most that a session can guard; quantize or split the model",
+    )
 }
 
 /// Adds the weights of a graph and of its subgraphs.

@@ -11,14 +11,22 @@ use crate::error::{Cause, Error, IntegrityError, Result};
 use crate::report::Damage;
 use crate::text::{counted, printable};
 
-/// Returns the engine, and lines for the log. The paths are absolute.
+/// Returns the engine, and lines for the log.
 pub(super) fn load(
     model: &Path,
     seal: Option<&Path>,
     options: &Options,
 ) -> Result<(Engine, Vec<String>)> {
     let Some(seal) = seal else { return Ok((Engine::new(model, options)?, Vec::new())) };
-    let seal = if seal.is_dir() { sidecar::find(seal)? } else { seal.to_owned() };
+    let absolute = |path: &Path| std::path::absolute(path).map_err(|e| Error::file(path, e));
+    let (model, seal) = (absolute(model)?, absolute(seal)?);
+    let seal = if seal.is_dir() { sidecar::find(&seal)? } else { seal };
+    let (mut engine, notes) = repair_and_load(&model, &seal, options)?;
+    engine.sealed = Some((model, seal));
+    Ok((engine, notes))
+}
+
+fn repair_and_load(model: &Path, seal: &Path, options: &Options) -> Result<(Engine, Vec<String>)> {
     let foreign = || {
         let (seal, model) = (seal.display(), model.display());
         Error::Invalid(printable(&format!("{seal} is a seal of another model than {model}")))
@@ -26,9 +34,11 @@ pub(super) fn load(
     let whole_folder = seal.parent().filter(|folder| seal == sidecar::path_for_all(folder));
     let folder = whole_folder.or(model.parent()).ok_or_else(foreign)?;
     let name = model.strip_prefix(folder).map_err(|_| foreign())?;
-    let sealed = Sealed::open(whole_folder.unwrap_or(model), &seal, true)?;
+    let sealed = Sealed::open(whole_folder.unwrap_or(model), seal, true)?;
     let verdict = sealed.verify(&|_| ())?;
-    if sealed.new.iter().any(|new| name == Path::new(new)) || verdict.lost_bytes() > sealed.len() / 2 {
+    if sealed.new.iter().any(|new| name == Path::new(new))
+        || verdict.lost_bytes() > sealed.len() / 2
+    {
         return Err(foreign());
     }
     let lost = verdict.differences.iter().filter(|found| found.wrong_bytes.is_none());
@@ -40,7 +50,7 @@ pub(super) fn load(
 
     let mut notes = Vec::new();
     if sealed.seal_is_damaged() {
-        notes.push(Error::file(&seal, "the seal is damaged, but still usable").to_string());
+        notes.push(Error::file(seal, "the seal is damaged, but still usable").to_string());
     }
     if verdict.differences.is_empty() {
         return Ok((Engine::new(model, options)?, notes));

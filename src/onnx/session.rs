@@ -5,10 +5,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::{Engine, Options, Port, Tensor, sealed};
-use crate::backend::{self, cpu::Isa};
-use crate::checkpoint::Checkpoint;
 use crate::config::{Config, OnUpdate};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::log::Line;
 use crate::protocol::{Adapter, Hold, Protected, Weight, Weights};
 
@@ -48,26 +46,10 @@ impl Session {
         mut config: Config,
     ) -> Result<Self> {
         config.validate()?;
-        let model = model.as_ref();
-        let model = std::path::absolute(model).map_err(|error| Error::file(model, error))?;
-        let seal = config.seal.take();
-        let seal = seal.map(|s| std::path::absolute(&s).map_err(|e| Error::file(s, e))).transpose()?;
-        let (engine, notes) = {
-            let load = || sealed::load(&model, seal.as_deref(), options);
-            config.runtime.as_ref().map_or_else(load, |runtime| runtime.block_on(load))?
-        };
-        let engine = Arc::new(engine);
-
-        let options = Options { intra_threads: 1, parallel: false, ..options.clone() };
-        config.open_backup = Some(Arc::new(move |path| {
-            let seal = seal.as_deref().filter(|_| path == model);
-            let (engine, _) = sealed::load(path, seal, &options)?;
-            // SAFETY: the engine is alive, and nothing runs it.
-            unsafe { Checkpoint::copy_of(path, &engine.regions()) }
-        }));
-        config.owns_pages = true;
-        // torch's team would still be spinning when the engine's threads start.
-        config.engine.get_or_insert(backend::Engine::CpuWithoutTorch(Isa::best()));
+        let (model, seal) = (model.as_ref(), config.seal.take());
+        let load = || sealed::load(model, seal.as_deref(), options);
+        let (engine, notes) = config.runtime.as_ref().map_or_else(load, |rt| rt.block_on(load))?;
+        let (config, engine) = (engine.adapt(config), Arc::new(engine));
         let guard = Protected::new(Loaded(engine.clone()), config.on_update(OnUpdate::Repair))?;
         notes.into_iter().for_each(|note| guard.log(Line::new("seal", note)));
         Ok(Self { guard: Arc::new(guard), engine })

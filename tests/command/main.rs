@@ -11,6 +11,8 @@ mod hub;
 mod images;
 #[cfg(feature = "torch")]
 mod models;
+#[cfg(feature = "onnx")]
+mod onnx;
 mod python;
 mod report;
 

@@ -9,6 +9,7 @@ use super::images::{self, Answer, AnswerKey};
 use super::settings::Settings;
 use crate::campaign::{Description, Score, Workload};
 use crate::cli::output;
+use crate::config::Config;
 use crate::dataset::{Classes, Data};
 use crate::error::{Error, Result};
 use crate::onnx::Engine;
@@ -59,6 +60,10 @@ unsafe impl Workload for Images {
 
     fn describe(&self) -> Description {
         self.description.clone()
+    }
+
+    fn adapt(&self, config: Config) -> Config {
+        self.engine.adapt(config)
     }
 
     fn baseline(&mut self) -> Result<Score> {
