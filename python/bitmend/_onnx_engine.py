@@ -125,4 +125,4 @@ class Ports:
         if dtype not in self._names:
             kind = dtype if isinstance(value, np.ndarray) else type(value).__name__
             raise TypeError(f"input {name!r} takes a NumPy array of numbers, not {kind}")
-        return np.require(array, dtype, "CA")
+        return np.require(array, dtype, ["C", "A"])

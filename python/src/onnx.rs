@@ -52,9 +52,11 @@ fn run_with(
         let known = DType::ALL.iter().find(|known| known.name() == dtype);
         let dtype = known.ok_or_else(|| PyValueError::new_err(format!("unknown dtype {dtype}")))?;
         let start = std::ptr::with_exposed_provenance(*address);
-        // SAFETY: the caller holds each array, which is contiguous, until this call returns.
-        let bytes =
-            if *len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, *len) } };
+        let bytes = match *len {
+            0 => &[],
+            // SAFETY: the caller holds each array, which is contiguous, until this call returns.
+            len => unsafe { std::slice::from_raw_parts(start, len) },
+        };
         inputs.push((&**name, Tensor::from_bytes(*dtype, shape, bytes).map_err(convert::error)?));
     }
     let outputs: Vec<_> = outputs.iter().map(String::as_str).collect();

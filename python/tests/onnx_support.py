@@ -7,10 +7,10 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import numpy as np
 import pytest
 
+from bitmend._onnx_engine import weights
+
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
-
-from bitmend._onnx_engine import weights
 
 node = onnx.helper.make_node
 FLOAT, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64

@@ -229,6 +229,6 @@ def test_a_real_model(name, pytestconfig):
 
     # Packing has to give the same bytes each time, or the file could not serve as a backup.
     session = InferenceSession(path, backup=path)
-    bitmend.inject(session, "pages=200", seed=1)
+    bitmend.inject(session, "pages=200,tensors=*ed", seed=1)
     assert not same(unguarded(session, feed), clean)
     assert same(session.run(None, feed), clean) and session.guard.health.state == "ok"

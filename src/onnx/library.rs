@@ -7,8 +7,10 @@ use std::process::{Command, Stdio};
 use std::sync::{Mutex, PoisonError};
 
 use libloading::Library;
+use ort::environment::Environment;
 use ort::sys::OrtApiBase;
 
+use super::failed;
 use crate::error::{Error, Result};
 use crate::text::printable;
 
@@ -34,6 +36,8 @@ pub(super) fn load(chosen: Option<&Path>) -> Result<()> {
     let environment = ort::init_from(&path).map_err(|error| unusable(&error.to_string()))?;
     // This does nothing if the program has set up `ort` for itself.
     environment.with_name("bitmend").with_telemetry(false).commit();
+    // `ort` would release it at exit, when older engines have destroyed it already, and crash.
+    std::mem::forget(Environment::current().map_err(failed)?);
     *loaded = true;
     Ok(())
 }

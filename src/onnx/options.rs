@@ -1,4 +1,5 @@
 //! The engine's own options.
+#![allow(clippy::result_large_err, reason = "`ort`'s errors hand the builder back")]
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
