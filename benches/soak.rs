@@ -1,5 +1,5 @@
 //! Four threads serve one ResNet while a fifth flips bits in its weights and in the guard's check
-//! data. Every answer must be the clean one or an error. `scripts/soak` runs it at length, and
+//! data, wipes runs of weights, and now and then has a cell stick. Every answer must be the clean one or an error. `scripts/soak` runs it at length, and
 //! `cargo test` for a few seconds.
 
 #[allow(dead_code, reason = "the tests use the rest")]
@@ -22,6 +22,8 @@ use tch::{Kind, Tensor};
 use real::{Real, bytes};
 
 const SERVERS: usize = 4;
+/// Well within what a process may retire.
+const STUCK_CELLS: usize = 50;
 /// Memory is compared between the second of these parts of the run and the last.
 const PARTS: usize = 5;
 const SAMPLES_PER_PART: usize = 40;
@@ -54,6 +56,8 @@ struct Counts {
     other_errors: AtomicU64,
     weight_flips: AtomicU64,
     check_data_flips: AtomicU64,
+    wipes: AtomicU64,
+    stuck_cells: AtomicU64,
 }
 
 fn serve(model: &Guarded, photo: Tensor, clean: &[u8], counts: &Counts, stop: &AtomicBool) {
@@ -84,6 +88,35 @@ fn flip(ranges: &[Range<usize>], rng: &mut ChaCha8Rng) {
     }
 }
 
+/// Zeroes from 4 KiB to 1 MiB of the largest tensor.
+fn wipe(largest: &Range<usize>, rng: &mut ChaCha8Rng) {
+    let len = 4096 << rng.random_range(0..=8);
+    let start = rng.random_range(largest.start..largest.end - len);
+    // SAFETY: as in `flip`.
+    unsafe { std::ptr::with_exposed_provenance_mut::<u8>(start).write_bytes(0, len) };
+}
+
+/// Holds one bit of a weight wrong, until the guard retires that memory. The bit is tied to its
+/// address, so the count of retirements stands in for the page having changed.
+fn stick(model: &Guarded, largest: &Range<usize>, kept: &[u8], rng: &mut ChaCha8Rng, stop: &AtomicBool) {
+    let offset = rng.random_range(1 << 16..largest.len() - (1 << 16)) | 3;
+    // SAFETY: as in `flip`.
+    let byte = unsafe { AtomicU8::from_ptr(std::ptr::with_exposed_provenance_mut(largest.start + offset)) };
+    let (retired, is_over) = (model.stats().retired, AtomicBool::new(false));
+    scope(|scope| {
+        scope.spawn(|| {
+            while !is_over.load(Relaxed) {
+                byte.store(kept[offset] ^ 0x40, Relaxed);
+                sleep(Duration::from_micros(200));
+            }
+        });
+        while model.stats().retired == retired && !stop.load(Relaxed) {
+            sleep(Duration::from_millis(1));
+        }
+        is_over.store(true, Relaxed);
+    });
+}
+
 /// The process's anonymous memory in MB, where the system tells.
 fn resident() -> Option<f64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
@@ -95,6 +128,7 @@ fn main() {
     let args = Args::parse();
     tch::set_num_threads(1);
     let config = Config::default().recheck(!args.without_recheck).scrub_rate(50e6);
+    let config = config.backup(true).retire(true);
     let real = Real::load(&args.model, Kind::Float, config);
     let model = &real.model;
     for _ in 1..SERVERS {
@@ -111,6 +145,8 @@ fn main() {
     let start = |weight: &real::Weight| weight.tensor.data_ptr().expose_provenance();
     let weights: Vec<_> = real.weights.iter().map(|w| start(w)..start(w) + w.kept.len()).collect();
     let check_data = [internals::addresses(&internals::check_data(&internals::guard(model))[0])];
+    let (largest, weight) = weights.iter().zip(&real.weights).max_by_key(|(at, _)| at.len()).unwrap();
+    let kept = &weight.kept;
 
     let (counts, stop, mut memory) = (&Counts::default(), &AtomicBool::new(false), Vec::new());
     scope(|scope| {
@@ -119,7 +155,14 @@ fn main() {
         }
         scope.spawn(|| {
             let rng = &mut ChaCha8Rng::seed_from_u64(args.seed);
-            while !stop.load(Relaxed) {
+            for strike in (0..).take_while(|_| !stop.load(Relaxed)) {
+                if strike % 10 == 1 {
+                    wipe(largest, rng);
+                    counts.wipes.fetch_add(1, Relaxed);
+                } else if strike % 100 == 2 && strike < 100 * STUCK_CELLS {
+                    stick(model, largest, kept, rng, stop);
+                    counts.stuck_cells.fetch_add(1, Relaxed);
+                }
                 // The check data is a hundredth of the bytes, so it gets more than its share.
                 let (ranges, count) = match rng.random_ratio(1, 3) {
                     true => (&check_data[..], &counts.check_data_flips),
@@ -137,7 +180,7 @@ fn main() {
             memory.extend(resident());
         }
         // On a machine too busy to have shown anything yet, it goes on a while longer.
-        let shown = || counts.clean_answers.load(Relaxed) > 0 && model.stats().repaired > 0;
+        let shown = || counts.clean_answers.load(Relaxed) > 0 && model.stats().retired > 0;
         (0..300).take_while(|_| !shown()).for_each(|_| sleep(Duration::from_secs(1)));
         stop.store(true, Relaxed);
     });
@@ -149,7 +192,7 @@ fn main() {
     println!("{counts:#?}\n{stats:#?}\nmedian memory in each part of the run, MB: {memory:.1?}");
 
     assert_eq!([&counts.wrong_answers, &counts.other_errors].map(|c| c.load(Relaxed)), [0, 0]);
-    assert!(counts.clean_answers.load(Relaxed) > 0 && stats.repaired > 0, "nothing was shown");
+    assert!(counts.clean_answers.load(Relaxed) > 0 && stats.retired > 0, "nothing was shown");
     real.assert_clean_forward("after the soak");
     assert!(model.scan(false).unwrap().clean, "the check data is damaged");
     if args.seconds >= 60 && memory.len() == PARTS {

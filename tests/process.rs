@@ -3,12 +3,14 @@
 //! It is one test, since a second would run beside it and allocate.
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::Relaxed};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicUsize, Ordering::Relaxed};
 
 use bitmend::{Config, DType, Guard, Policy, Region};
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 static LIVE_BYTES: AtomicIsize = AtomicIsize::new(0);
+static PEAK_BYTES: AtomicIsize = AtomicIsize::new(0);
 
 struct Counting;
 
@@ -16,7 +18,8 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.fetch_add(1, Relaxed);
-        LIVE_BYTES.fetch_add(layout.size() as isize, Relaxed);
+        let size = layout.size() as isize;
+        PEAK_BYTES.fetch_max(LIVE_BYTES.fetch_add(size, Relaxed) + size, Relaxed);
         // SAFETY: passed on from the caller.
         unsafe { System.alloc(layout) }
     }
@@ -30,6 +33,28 @@ unsafe impl GlobalAlloc for Counting {
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
+
+fn a_heal_takes_bounded_memory() {
+    let extra = [4 << 20, 16 << 20].map(|count: usize| {
+        let value = |index: usize| (index % 1000) as f32 / 5000.0 + 0.1;
+        let mut weights: Vec<f32> = (0..count).map(value).collect();
+        let start = weights.as_mut_ptr();
+        let regions = vec![Region::new("w", start.cast(), count, DType::F32)];
+        // SAFETY: the weights outlive the guard, and are not borrowed while it lives.
+        let guard = unsafe { Guard::new(regions, Config::default().backup(true)) }.unwrap();
+        // SAFETY: as above.
+        unsafe { start.write_bytes(0xa5, count) };
+        let before = LIVE_BYTES.load(Relaxed);
+        PEAK_BYTES.store(before, Relaxed);
+        assert_eq!(guard.scan(true).unwrap().repaired, count as u64);
+        let extra = PEAK_BYTES.load(Relaxed) - before;
+        drop(guard);
+        assert!(weights.iter().enumerate().all(|(index, &weight)| weight == value(index)));
+        extra
+    });
+    // What grows is the list of lost tiles, by tens of bytes for each 16 KiB.
+    assert!(extra[0] < 16 << 20 && extra[1] - extra[0] < 1 << 19, "{extra:?}");
+}
 
 #[test]
 fn clean_scans_allocate_nothing_repairs_keep_nothing_and_a_forked_child_can_scan() {
@@ -63,6 +88,14 @@ fn clean_scans_allocate_nothing_repairs_keep_nothing_and_a_forked_child_can_scan
         // SAFETY: as above.
         let scrubbed = unsafe { Guard::new(regions.clone(), Config::default().scrub_rate(1e12)) };
         let mut scrubbed = scrubbed.ok();
+        // And so is this one, on a thread of the program's own.
+        let (busy, stop) = (std::sync::Arc::new(new_guard()), std::sync::Arc::new(AtomicBool::new(false)));
+        let (scanned, stopped) = (busy.clone(), stop.clone());
+        let scanner = std::thread::spawn(move || {
+            while !stopped.load(Relaxed) {
+                assert!(scanned.scan(true).unwrap().clean);
+            }
+        });
         #[cfg(unix)]
         for _ in 0..5 {
             // SAFETY: the child only uses the guard, which must work there, and leaves by `_exit`.
@@ -71,15 +104,25 @@ fn clean_scans_allocate_nothing_repairs_keep_nothing_and_a_forked_child_can_scan
                 if child == 0 {
                     // A hang ends as a failure.
                     libc::alarm(120);
-                    assert!(scrubbed.take().unwrap().scan(true).unwrap().clean);
-                    libc::_exit(i32::from(
-                        !(damage_is_repaired(&guard, 1) && damage_is_repaired(&new_guard(), 2)),
-                    ));
+                    // A panic here would end only this thread, and the child with status 0.
+                    let works = catch_unwind(AssertUnwindSafe(|| {
+                        scrubbed.take().unwrap().scan(true).unwrap().clean
+                            && busy.scan(true).unwrap().clean
+                            && damage_is_repaired(&guard, 1)
+                            && damage_is_repaired(&new_guard(), 2)
+                    }));
+                    libc::_exit(i32::from(!works.unwrap_or(false)));
                 }
                 let mut status = -1;
                 libc::waitpid(child, &mut status, 0);
                 assert_eq!(status, 0, "{policy}");
             }
+        }
+        stop.store(true, Relaxed);
+        scanner.join().unwrap();
+        if policy == Policy::Exact {
+            drop(scrubbed);
+            a_heal_takes_bounded_memory();
         }
     }
 }

@@ -111,6 +111,8 @@ class BaseGuard:
     def _start(self) -> None:
         """Tells what the seal has found, and starts the scrubber if one is wanted."""
         if self._settings.scrub_rate is not None:
+            # The extension sets things up on first use, and a fork must not find a thread at that.
+            self._call(self._core.scrub)
             self._scrubber.start()
         self._announce()
 

@@ -6,11 +6,16 @@ import sys
 import textwrap
 from itertools import chain
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+
+from bitmend import _native
+from bitmend._engine import Listing, Region, Weight
+from bitmend._settings import Settings
 
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -73,6 +78,13 @@ def differences(model, kept):
 
 def cloned_state(model):
     return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+
+def seal_region(address, count, ordinal):
+    """Has the core seal floats that belong to no tensor."""
+    weight = Weight(Region("w", address, ((count, 1),), "f32", ordinal))
+    engine = SimpleNamespace(weights=lambda: Listing([weight], {}, {}, None, None))
+    return _native.Guard(engine, Settings())
 
 
 def python(code, *args, timeout=600):

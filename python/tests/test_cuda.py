@@ -386,15 +386,13 @@ def test_the_toolkits_stub_is_passed_over(tmp_path, monkeypatch):
 def test_memory_of_another_context_is_refused():
     program = """
         import ctypes
-        from bitmend import _native
-        from bitmend._memory import Region
-        from bitmend._options import Options
+        from support import seal_region
 
         cuda, context, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64()
         assert cuda.cuInit(0) == cuda.cuCtxCreate_v2(ctypes.byref(context), 0, 0) == 0
         assert cuda.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(400)) == 0
         try:
-            _native.Guard([Region("w", address.value, ((100, 1),), "f32", 0)], Options(), [])
+            seal_region(address.value, 100, ordinal=0)
         except ValueError as error:
             print(error)
     """

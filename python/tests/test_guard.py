@@ -168,10 +168,12 @@ class Counting(nn.Linear):
         return super().forward(x)
 
 
-def test_buffers_that_change_by_design_need_exclude():
+def test_buffers_that_change_by_design_are_followed_or_excluded():
     model, x = Counting(), torch.ones(4)
-    with bitmend.protect(model), pytest.raises(bitmend.WeightsChanged, match="state_calls"):
-        model(x), model(x)
+    with bitmend.protect(model) as guard:
+        model(x)
+        flip(model.state_1)
+        assert guard.scan().repaired == 1 and torch.equal(model.state_1, x)
     guard = bitmend.protect(model, exclude="state_*")
     for _ in range(3):
         flip(model.weight)

@@ -1,6 +1,6 @@
 """The binding's side of CUDA, as far as it can be tested without a GPU.
 
-A stand-in for the core shows what the binding asks of it. test_cuda.py has the real thing.
+Stand-ins show what the core and the package ask of each other. test_cuda.py has the real thing.
 """
 
 import threading
@@ -10,9 +10,8 @@ import pytest
 import torch
 
 import bitmend
-from bitmend import _native
-from bitmend._memory import Region
-from bitmend._options import Options
+from bitmend._adapter import Adapter
+from support import seal_region
 
 
 class Core:
@@ -21,43 +20,46 @@ class Core:
     def __init__(self, calls):
         self.calls, self.verdict = calls, None
 
-    def begin(self, streams):
-        self.calls.append(streams)
-        return SimpleNamespace(writes=None)
+    def begin(self):
+        self.calls.append("begin")
+        return SimpleNamespace(epoch=None)
 
     def finish(self, pending):
         self.calls.append("finish")
         if self.verdict:
             raise self.verdict
 
-    def take_news(self):
-        return [], ()
+    def may_retry(self, tries):
+        return False
+
+    def take_news(self, with_events):
+        return None
 
 
 @pytest.fixture
 def core(net, monkeypatch):
     guard, calls = bitmend.protect(net), []
     monkeypatch.setattr(guard, "_core", Core(calls))
-    guard._attachment().census.devices = [0, 3]
-
-    def stream(ordinal):
-        return threading.get_ident() + ordinal
-
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", stream, raising=False)
     net.conv.register_forward_pre_hook(lambda *_: calls.append("forward"))
     return guard._core
 
 
-def test_each_device_gets_the_calling_threads_stream_and_the_wait_comes_last(net, x, core):
-    other = threading.Thread(target=net, args=[x])
+def test_the_wait_comes_after_the_forward(net, x, core):
+    net(x)
+    assert core.calls == ["begin", "forward", "finish"]
+
+
+def test_each_device_gets_the_calling_threads_stream(net, monkeypatch):
+    def stream(ordinal):
+        return threading.get_ident() + ordinal
+
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", stream, raising=False)
+    guard = bitmend.protect(net)
+    adapter, found = Adapter(guard._home, guard._settings), []
+    other = threading.Thread(target=lambda: found.append(adapter.stream(3)))
     other.start()
     other.join()
-    net(x)
-    assert core.calls == [
-        call
-        for thread in (other.ident, threading.get_ident())
-        for call in ([(0, thread), (3, thread + 3)], "forward", "finish")
-    ]
+    assert [adapter.stream(0), *found] == [threading.get_ident(), other.ident + 3]
 
 
 def test_a_late_verdict_replaces_the_answer_or_the_forwards_own_error(net, x, core):
@@ -79,4 +81,4 @@ def test_autocast_casts_again_while_the_verdict_is_unknown(net, x, core):
 def test_a_device_that_is_not_there_is_an_error_and_never_the_cpu():
     memory = torch.ones(4)
     with pytest.raises(RuntimeError, match=r"(?i)cuda"):
-        _native.Guard([Region("w", memory.data_ptr(), ((4, 1),), "f32", 99)], Options(), [])
+        seal_region(memory.data_ptr(), 4, ordinal=99)

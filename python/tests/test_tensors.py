@@ -171,7 +171,7 @@ def test_what_is_not_plain_memory_is_named():
         meta=torch.ones(3, device="meta"),
         wrapper=Wrapper(torch.ones(3)),
     )
-    with pytest.warns(UserWarning, match="'sparse' is not guarded.*for 2 more"):
+    with pytest.warns(UserWarning, match="'meta' is not guarded.*for 2 more"):
         guard = bitmend.protect(model)
     skipped = guard.coverage.skipped
     assert skipped.keys() == {"empty", "sparse", "meta", "wrapper"}

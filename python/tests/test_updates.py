@@ -159,7 +159,7 @@ each_undeclared = pytest.mark.parametrize(("update", "said"), UNDECLARED.values(
 def test_this_torchs_fields_are_read_directly(net):
     with torch.inference_mode():
         net.register_buffer("uncounted", torch.ones(9)[2:])
-    census = bitmend.protect(net)._attachment().census
+    census = bitmend.protect(net)._attachment().latest()
     assert all(map(_fields.words, census.tensors.values())) and census.is_current()
     net.uncounted.data = net.uncounted[1:]
     assert not census.is_current()

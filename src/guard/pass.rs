@@ -27,11 +27,13 @@ pub(crate) struct Request<'a> {
     pub queued: bool,
     /// Tensors that have been updated, and must not be touched. GPUs are then left out altogether.
     pub leave_out: &'a [String],
+    /// It is one of the scans in the totals.
+    pub is_counted: bool,
 }
 
 impl Request<'_> {
     pub fn now(extent: Extent) -> Self {
-        Self { extent, streams: &[], queued: false, leave_out: &[] }
+        Self { extent, streams: &[], queued: false, leave_out: &[], is_counted: true }
     }
 }
 
@@ -79,7 +81,7 @@ impl Guard {
         let (mut state, (mut outcome, tickets)) =
             self.attempt(state, |state| state.act(config, request, found))?;
         let spent = earlier + start.elapsed();
-        if tickets.is_empty() {
+        if tickets.is_empty() && request.is_counted {
             state.books.stats.time_scan(spent);
         }
         let mut pending = Pending::new(&state, request.streams, tickets, spent);
@@ -333,7 +335,7 @@ impl State {
             Ok(())
         });
         if scanned || !tickets.is_empty() {
-            self.books.stats.scans += 1;
+            self.books.stats.scans += u64::from(request.is_counted);
             self.last_scan = Some(SystemTime::now());
         }
         done?;

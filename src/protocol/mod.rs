@@ -113,27 +113,27 @@ impl Protected {
 
     /// Does now what a forward does first; see [`Guard::scan`].
     pub fn scan(&self, repair: bool) -> Result<Report> {
-        self.scan_tiles(repair.then_some(Extent::Share))
+        self.scan_tiles(repair.then(|| Request::now(Extent::Share)))
     }
 
     /// For bindings: repairs all that can be, ahead of a copy of the weights, and fails if damage
     /// would be copied. An update is no damage, whether it is declared or not.
     #[doc(hidden)]
     pub fn before_copy(&self) -> Result<()> {
-        match self.scan_tiles(Some(Extent::Whole)) {
+        match self.scan_tiles(Some(Request { is_counted: false, ..Request::now(Extent::Whole) })) {
             Ok(_) | Err(Error::WeightsChanged(_) | Error::Busy(_)) => Ok(()),
             Err(error) => Err(error),
         }
     }
 
-    /// Repairs these tiles, or with `None` only looks at all.
-    fn scan_tiles(&self, extent: Option<Extent>) -> Result<Report> {
+    /// Makes this pass, or with `None` only looks.
+    fn scan_tiles(&self, request: Option<Request<'_>>) -> Result<Report> {
         self.in_turn(|watcher, is_quiet| {
-            let Some(extent) = extent else {
+            let Some(request) = &request else {
                 let is_settled = watcher.settle(Moment::Looking, is_quiet)? != Settled::NotYet;
                 return is_settled.then(|| watcher.call(|guard| guard.scan(false))).transpose();
             };
-            let pending = watcher.scan(&Request::now(extent), is_quiet, watcher.config().on_update)?;
+            let pending = watcher.scan(request, is_quiet, watcher.config().on_update)?;
             pending.map(|pending| watcher.confirm(&pending).map(|()| pending.report)).transpose()
         })
     }

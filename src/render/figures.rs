@@ -11,7 +11,7 @@ use crate::error::Result;
 
 pub(super) const HEAT_MAP: &str = "heat-map";
 /// The words of a fault that can be the x axis.
-const AXES: [(&str, &str); 5] = [
+const AXES: [(&str, &str); 6] = [
     ("ber", "bit error rate"),
     ("flips", "flips"),
     ("worst", "largest weights struck"),
