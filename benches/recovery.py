@@ -69,7 +69,11 @@ def costs(model: nn.Module, file: Path, rounds: int) -> list[tuple[str, float, f
     rows = [
         ("update one bias", measure(update_bias), 8.0),
         ("a .to() that moves nothing", measure(lambda: model.to("cpu")), 8),
-        ("report all weights lost", measure(report, overwrite, lambda: model.load_state_dict(state)), 50),
+        (
+            "report all weights lost",
+            measure(report, overwrite, lambda: model.load_state_dict(state)),
+            50,
+        ),
     ]
     guard = bitmend.protect(model, backup=file)
     rows += [
@@ -86,7 +90,9 @@ def costs(model: nn.Module, file: Path, rounds: int) -> list[tuple[str, float, f
 
 def odds(model: nn.Module, trials: int) -> None:
     counts, images = (1, 2, 3, 4, 6, 8, 16), [torch.ones(1, 3, 32, 32)]
-    campaign = bitmend.campaign(model, images, [f"pages={n}" for n in counts], "exact", trials=trials)
+    campaign = bitmend.campaign(
+        model, images, [f"pages={n}" for n in counts], "exact", trials=trials
+    )
     print(f"\nscattered pages without a backup, {trials} trials each\n{campaign}")
 
 
@@ -102,7 +108,8 @@ def main() -> None:
         save_file(model.state_dict(), file := Path(folder, "model.safetensors"))
         print(f"{'in clean scans':32}{'measured':>10}{'target':>10}")
         for name, measured, target in costs(model, file, args.rounds):
-            print(f"{name:32}{measured:10.2f}{target:10.2f}  {'met' if measured <= target else 'MISSED'}")
+            verdict = "met" if measured <= target else "MISSED"
+            print(f"{name:32}{measured:10.2f}{target:10.2f}  {verdict}")
     if args.trials:
         odds(model, args.trials)
 

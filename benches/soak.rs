@@ -98,10 +98,18 @@ fn wipe(largest: &Range<usize>, rng: &mut ChaCha8Rng) {
 
 /// Holds one bit of a weight wrong, until the guard retires that memory. The bit is tied to its
 /// address, so the count of retirements stands in for the page having changed.
-fn stick(model: &Guarded, largest: &Range<usize>, kept: &[u8], rng: &mut ChaCha8Rng, stop: &AtomicBool) {
+fn stick(
+    model: &Guarded,
+    largest: &Range<usize>,
+    kept: &[u8],
+    rng: &mut ChaCha8Rng,
+    stop: &AtomicBool,
+) {
     let offset = rng.random_range(1 << 16..largest.len() - (1 << 16)) | 3;
     // SAFETY: as in `flip`.
-    let byte = unsafe { AtomicU8::from_ptr(std::ptr::with_exposed_provenance_mut(largest.start + offset)) };
+    let byte = unsafe {
+        AtomicU8::from_ptr(std::ptr::with_exposed_provenance_mut(largest.start + offset))
+    };
     let (retired, is_over) = (model.stats().retired, AtomicBool::new(false));
     scope(|scope| {
         scope.spawn(|| {
@@ -145,7 +153,8 @@ fn main() {
     let start = |weight: &real::Weight| weight.tensor.data_ptr().expose_provenance();
     let weights: Vec<_> = real.weights.iter().map(|w| start(w)..start(w) + w.kept.len()).collect();
     let check_data = [internals::addresses(&internals::check_data(&internals::guard(model))[0])];
-    let (largest, weight) = weights.iter().zip(&real.weights).max_by_key(|(at, _)| at.len()).unwrap();
+    let (largest, weight) =
+        weights.iter().zip(&real.weights).max_by_key(|(at, _)| at.len()).unwrap();
     let kept = &weight.kept;
 
     let (counts, stop, mut memory) = (&Counts::default(), &AtomicBool::new(false), Vec::new());

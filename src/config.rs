@@ -29,7 +29,9 @@ pub enum Backup {
 impl Backup {
     /// As a command or a manifest gives it: `true`, `false`, or a path.
     pub(crate) fn named(name: &std::path::Path) -> Self {
-        name.to_str().and_then(|name| name.parse::<bool>().ok()).map_or_else(|| name.into(), Self::from)
+        name.to_str()
+            .and_then(|name| name.parse::<bool>().ok())
+            .map_or_else(|| name.into(), Self::from)
     }
 }
 

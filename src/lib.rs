@@ -12,10 +12,10 @@ mod backend;
 pub mod binding;
 pub mod campaign;
 mod checkpoint;
+mod choices;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
-mod choices;
 mod code;
 mod config;
 #[cfg(all(feature = "cli", feature = "torch"))]

@@ -89,7 +89,8 @@ fn clean_scans_allocate_nothing_repairs_keep_nothing_and_a_forked_child_can_scan
         let scrubbed = unsafe { Guard::new(regions.clone(), Config::default().scrub_rate(1e12)) };
         let mut scrubbed = scrubbed.ok();
         // And so is this one, on a thread of the program's own.
-        let (busy, stop) = (std::sync::Arc::new(new_guard()), std::sync::Arc::new(AtomicBool::new(false)));
+        let (busy, stop) =
+            (std::sync::Arc::new(new_guard()), std::sync::Arc::new(AtomicBool::new(false)));
         let (scanned, stopped) = (busy.clone(), stop.clone());
         let scanner = std::thread::spawn(move || {
             while !stopped.load(Relaxed) {

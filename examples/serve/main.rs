@@ -63,7 +63,8 @@ async fn classify(State(service): State<Arc<Service>>, image: Bytes) -> Answer {
 
 async fn health(State(service): State<Arc<Service>>) -> Answer {
     let Health { state, reason, .. } = service.model.health();
-    let code = if state == Condition::Failed { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK };
+    let code =
+        if state == Condition::Failed { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK };
     (code, reason.map_or(format!("{state}\n"), |reason| format!("{state}: {reason}\n")))
 }
 

@@ -100,9 +100,7 @@ class Adapter:
 class Lease:
     """The core's hold on a census, which the model's attachment owns for as long as this lives."""
 
-    def __init__(
-        self, attachment: "Attachment", census: Census, stepped: int
-    ) -> None:
+    def __init__(self, attachment: "Attachment", census: Census, stepped: int) -> None:
         self._attachment, self._census = weakref.ref(attachment), weakref.ref(census)
         self._stepped = stepped
 

@@ -108,7 +108,9 @@ class Census:
             prefix + key for key in vars(module).get("_non_persistent_buffers_set", ())
         ]
         is_norm = is_a(module, _NormBase)
-        self.own_writes |= {prefix + key: "never" if is_norm else "expected" for key, _ in module._buffers.items()}
+        self.own_writes |= {
+            prefix + key: "never" if is_norm else "expected" for key, _ in module._buffers.items()
+        }
         if vars(module).get("max_norm") is not None:
             self.own_writes[prefix + "weight"] = "expected"
         hidden = {}
@@ -169,7 +171,9 @@ class Census:
                 if found := _fields.words(held):
                     words += found
                 else:
-                    stamps.append((held.tensor, held.region.address, held.version, held.memory.stride()))
+                    stamps.append(
+                        (held.tensor, held.region.address, held.version, held.memory.stride())
+                    )
         return _native.Watch(tables, words, stamps, norms), probes
 
 

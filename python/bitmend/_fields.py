@@ -104,7 +104,9 @@ def words(held: Held) -> list[Word] | None:
     ]
     axes = impl + OFFSETS.axes
     found.append((axes, held.memory.dim()))
-    for axis, (size, stride) in enumerate(zip(held.memory.shape, held.memory.stride(), strict=True), 1):
+    for axis, (size, stride) in enumerate(
+        zip(held.memory.shape, held.memory.stride(), strict=True), 1
+    ):
         found += [(axes + 8 * axis, size), (axes + 8 * (axis + _INLINE_AXES), stride)]
     if any(_read(address) != value for address, value in found):
         return None

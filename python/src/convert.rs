@@ -74,7 +74,11 @@ pub fn stats<'py>(py: Python<'py>, s: &Stats) -> Object<'py> {
     let Stats { scans, repaired, approximate, unrecoverable, recurring, retired, .. } = s;
     let [all, last, longest] =
         [s.scan_time, s.last_scan_time, s.longest_scan_time].map(|time| time.as_secs_f64());
-    make(py, "Stats", (scans, repaired, approximate, unrecoverable, recurring, all, last, longest, retired))
+    make(
+        py,
+        "Stats",
+        (scans, repaired, approximate, unrecoverable, recurring, all, last, longest, retired),
+    )
 }
 
 fn tensor<'py>(py: Python<'py>, t: &TensorCoverage) -> Object<'py> {
@@ -110,12 +114,15 @@ pub fn postpone(exception: PyErr) {
 /// The result of a call in which the core may have called Python.
 pub fn checked<T>(result: bitmend::Result<T>) -> PyResult<T> {
     let value = result.map_err(error)?;
-    let is_interrupt = |raised: &PyErr| !Python::attach(|py| raised.is_instance_of::<PyException>(py));
+    let is_interrupt =
+        |raised: &PyErr| !Python::attach(|py| raised.is_instance_of::<PyException>(py));
     RAISED.take().filter(is_interrupt).map_or(Ok(value), Err)
 }
 
 pub fn error(error: Error) -> PyErr {
-    if let Some(raised) = RAISED.take().filter(|_| matches!(&error, Error::Model(t) if t == CARRIED)) {
+    if let Some(raised) =
+        RAISED.take().filter(|_| matches!(&error, Error::Model(t) if t == CARRIED))
+    {
         return raised;
     }
     let message = error.to_string();

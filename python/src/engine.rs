@@ -49,7 +49,11 @@ impl Listing {
 unsafe impl Adapter for Engine {
     fn weights(&self) -> Result<Weights> {
         let list = |py: Python<'_>| {
-            self.0.bind(py).call_method0(intern!(py, "weights"))?.extract::<Listing>()?.into_weights()
+            self.0
+                .bind(py)
+                .call_method0(intern!(py, "weights"))?
+                .extract::<Listing>()?
+                .into_weights()
         };
         Python::attach(list).map_err(convert::carry)
     }
@@ -60,7 +64,9 @@ unsafe impl Adapter for Engine {
             self.0.bind(py).call_method1(intern!(py, "stream"), (ordinal,))?.extract()
         };
         // SAFETY: it is the engine's current stream, and torch destroys none of its own.
-        Some(unsafe { Stream::cuda(ordinal, Python::attach(ask).map_err(convert::postpone).ok()??) })
+        Some(unsafe {
+            Stream::cuda(ordinal, Python::attach(ask).map_err(convert::postpone).ok()??)
+        })
     }
 
     fn relocate(&self, tensor: &str) -> Result<bool> {

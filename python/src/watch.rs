@@ -55,8 +55,12 @@ impl Watch {
             // A tensor that no longer answers has been swapped for one of another kind.
             let found = tensor.call_method0(data_ptr).and_then(|found| found.extract());
             let count = || tensor.getattr(counter).and_then(|count| count.extract()).ok();
-            let steps = tensor.call_method0(intern!(py, "stride")).and_then(|steps| steps.extract());
-            if found.ok() != Some(*address) || steps.ok().as_ref() != Some(strides) || version.is_some() && count() != *version {
+            let steps =
+                tensor.call_method0(intern!(py, "stride")).and_then(|steps| steps.extract());
+            if found.ok() != Some(*address)
+                || steps.ok().as_ref() != Some(strides)
+                || version.is_some() && count() != *version
+            {
                 return Ok(false);
             }
         }

@@ -33,7 +33,11 @@ def overwrite(model, byte=None):
     random = np.random.default_rng(0)
     for tensor in tensors(model).values():
         view = bits(tensor)
-        noise = random.integers(0, 256, view.nbytes, np.uint8) if byte is None else np.full(view.nbytes, byte, np.uint8)
+        noise = (
+            random.integers(0, 256, view.nbytes, np.uint8)
+            if byte is None
+            else np.full(view.nbytes, byte, np.uint8)
+        )
         view[...] = noise.view(view.dtype).reshape(view.shape)
 
 
@@ -57,7 +61,9 @@ def rot(path):
 @pytest.mark.parametrize("saved_as", ["safetensors", "pt", "channels_last.pt"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_a_renamed_tied_and_converted_model_heals(net, x, saved_as, dtype, layout, tmp_path, caplog):
+def test_a_renamed_tied_and_converted_model_heals(
+    net, x, saved_as, dtype, layout, tmp_path, caplog
+):
     path = tmp_path / f"m.{saved_as}"
     if "channels_last" in saved_as:
         net.to(memory_format=torch.channels_last)
@@ -195,7 +201,9 @@ def test_another_checkpoint_loads_and_the_seal_is_said_not_to_apply(net, x, seal
     net.load_state_dict(cloned_state(net))
     assert not caplog.records
     other = Net().eval()
-    other.load_state_dict({k: v for k, v in net.state_dict().items() if not k.startswith(changed)}, False)
+    other.load_state_dict(
+        {k: v for k, v in net.state_dict().items() if not k.startswith(changed)}, False
+    )
     net.load_state_dict(other.state_dict())
     assert torch.equal(net(x), other(x)) and not differences(net, snapshot(other))
     assert "no longer applies" in lines(caplog, "seal")[0]

@@ -144,7 +144,9 @@ def phi3():
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 16}
     rope |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
     sizes = {"max_position_embeddings": 64, "original_max_position_embeddings": 16}
-    return transformers.Phi3ForCausalLM(transformers.Phi3Config(**TINY, **sizes, rope_parameters=rope))
+    return transformers.Phi3ForCausalLM(
+        transformers.Phi3Config(**TINY, **sizes, rope_parameters=rope)
+    )
 
 
 def dynamic_rope():

@@ -105,7 +105,9 @@ class Run:
             return "retry" if error.retryable else "damaged"
         except bitmend.WeightsChanged:
             return "changed"
-        return "serve" if same(answer, self.written) else "old" if same(answer, self.first) else "any"
+        return (
+            "serve" if same(answer, self.written) else "old" if same(answer, self.first) else "any"
+        )
 
     @contextmanager
     def servers(self, check):

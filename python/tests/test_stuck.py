@@ -48,7 +48,10 @@ def test_a_stuck_bit_gives_no_wrong_answer(retire, index, caplog):
     model, x = Failing(index), torch.ones(512)
     is_physical = isinstance(model.bad, int)
     if not is_physical:
-        print("the stuck bit is tied to an address: only root on Linux can tie it to a page", file=sys.__stderr__)
+        print(
+            "the stuck bit is tied to an address: only root on Linux can tie it to a page",
+            file=sys.__stderr__,
+        )
     wanted, guard = nn.Linear.forward(model, x), bitmend.protect(model, retire=retire)
     model.retired = lambda: guard.stats.retired
     model.bad = model.cell()

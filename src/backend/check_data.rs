@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use super::tables::{CODE_WORDS, Format, Record, vote};
 use super::{Backend, Layout, memory};
-use crate::code::{self, Check, Keys, TILE_BYTES};
 use crate::choices::Policy;
+use crate::code::{self, Check, Keys, TILE_BYTES};
 use crate::error::Result;
 
 pub(crate) struct CheckData<'a> {
@@ -72,7 +72,11 @@ impl<'a> CheckData<'a> {
         assert!(first + words.len() <= self.format.words);
         // SAFETY: as for `read`, and a back end holds no plain reference to its block.
         unsafe {
-            memory::write_now(self.layout.device, self.base + 8 * first, bytemuck::cast_slice(words))
+            memory::write_now(
+                self.layout.device,
+                self.base + 8 * first,
+                bytemuck::cast_slice(words),
+            )
         }
     }
 

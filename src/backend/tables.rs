@@ -10,8 +10,8 @@
 use std::ops::Range;
 
 use super::Layout;
-use crate::code::{CHECK_WORDS, TILE_BYTES, mix};
 use crate::choices::Policy;
+use crate::code::{CHECK_WORDS, TILE_BYTES, mix};
 use crate::dtype::DType;
 use crate::stats::{Bounds, Float};
 

@@ -45,7 +45,8 @@ impl Checkpoint {
         let Some(first) = region.sorted().index_at(address) else { return Ok(()) };
         let count = (bytes.len() / to.size()).min(tensor.layout.count - first);
         let (ordered, bytes) = (tensor.ordered_as(region), &mut bytes[..count * to.size()]);
-        let Some((from, to)) = Float::of(from).zip(Float::of(to)).filter(|(from, to)| from != to) else {
+        let Some((from, to)) = Float::of(from).zip(Float::of(to)).filter(|(from, to)| from != to)
+        else {
             return self.read(&ordered, first * from.size(), bytes);
         };
         let mut stored = vec![0; count * from.dtype().size()];
@@ -54,8 +55,12 @@ impl Checkpoint {
         for (element, bits) in elements.zip(from.dtype().elements(&stored)) {
             // As torch does it: through f32, to the nearest.
             match (to, from.value(bits)) {
-                (Float::F16, value) => element.copy_from_slice(&f16::from_f32(value as f32).to_le_bytes()),
-                (Float::BF16, value) => element.copy_from_slice(&bf16::from_f32(value as f32).to_le_bytes()),
+                (Float::F16, value) => {
+                    element.copy_from_slice(&f16::from_f32(value as f32).to_le_bytes())
+                }
+                (Float::BF16, value) => {
+                    element.copy_from_slice(&bf16::from_f32(value as f32).to_le_bytes())
+                }
                 (Float::F32, value) => element.copy_from_slice(&(value as f32).to_le_bytes()),
                 (Float::F64, value) => element.copy_from_slice(&value.to_le_bytes()),
             }

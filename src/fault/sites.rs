@@ -101,7 +101,12 @@ pub(super) fn draw<'a>(
 
 /// All bits of `count` of the targets' `all` pages. They are counted from each tensor's start, so
 /// that the damage does not depend on its address.
-fn pages<'a>(targets: &'a [Target], all: usize, count: usize, rng: &mut ChaCha8Rng) -> Vec<Hit<'a>> {
+fn pages<'a>(
+    targets: &'a [Target],
+    all: usize,
+    count: usize,
+    rng: &mut ChaCha8Rng,
+) -> Vec<Hit<'a>> {
     let mut chosen = sample(rng, all, count).into_vec();
     chosen.sort_unstable();
     let (mut chosen, mut first, mut hits) = (chosen.into_iter().peekable(), 0, Vec::new());

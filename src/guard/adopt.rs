@@ -12,7 +12,7 @@ use super::shard::Shard;
 use super::state::State;
 use crate::backend::{Change, Lost, memory};
 use crate::config::{Config, OnFailure, Policy};
-use crate::device::Device;
+use crate::device::{Device, Stream};
 use crate::error::Result;
 use crate::region::Region;
 
@@ -44,6 +44,8 @@ pub(crate) struct Adoption<'a> {
     /// Tensors that have been moved byte for byte.
     pub copied: &'a [String],
     pub occasion: Occasion,
+    /// Where the writes were queued. On any other GPU, all work is waited for.
+    pub streams: &'a [Stream],
 }
 
 /// What is to become of one shard's tiles.
@@ -77,7 +79,7 @@ impl Guard {
 
 impl State {
     unsafe fn adopt(&mut self, adoption: Adoption<'_>, config: &Config) -> Result<bool> {
-        let Adoption { regions, claim, copied, occasion } = adoption;
+        let Adoption { regions, claim, copied, occasion, streams } = adoption;
         let is_checked = occasion == Occasion::Reload && self.seal_applies;
         let names: Vec<_> = regions.iter().filter(|_| is_checked).map(|r| r.name.clone()).collect();
         let copied = if is_checked { &names } else { copied };
@@ -87,6 +89,7 @@ impl State {
         let (none, mut plans) = (Damaged::default(), Vec::new());
         let damaged = self.suspended.as_ref().unwrap_or(&none);
         for shard in &mut seal.shards {
+            memory::wait(shard.layout.device, streams)?;
             // SAFETY: passed on from the caller.
             plans.push(unsafe { survey(shard, damaged, &regions, claim, config)? });
         }
@@ -107,10 +110,12 @@ impl State {
             plan.groups.extend(&shard.unsealed);
         }
         let is_in_place = old.is_some_and(|old| {
-            let layouts = |seal: &'_ Seal| seal.shards.iter().map(|s| s.layout.clone()).collect::<Vec<_>>();
+            let layouts =
+                |seal: &'_ Seal| seal.shards.iter().map(|s| s.layout.clone()).collect::<Vec<_>>();
             layouts(old).iter().map(|l| &l.regions).eq(layouts(&seal).iter().map(|l| &l.regions))
         });
-        let mut unmoved = self.seal.iter_mut().filter(|_| is_in_place).flat_map(|old| &mut old.shards);
+        let mut unmoved =
+            self.seal.iter_mut().filter(|_| is_in_place).flat_map(|old| &mut old.shards);
         for (shard, plan) in seal.shards.iter_mut().zip(&mut plans) {
             plan.dirty.retain(|tile, _| !plan.accepted.contains(tile));
             let old = unmoved.next().filter(|_| shard.layout.device == Device::Cpu);
@@ -129,7 +134,10 @@ impl State {
             let found = shards.find(|(shard, _)| shard.layout.device == place.device);
             found.is_some_and(|(Shard { layout, .. }, plan)| {
                 let tile = layout.tile_holding(place.address);
-                tile.is_some_and(|tile| !plan.groups.contains(&layout.tile(tile).0.group) || plan.dirty.contains_key(&tile))
+                tile.is_some_and(|tile| {
+                    !plan.groups.contains(&layout.tile(tile).0.group)
+                        || plan.dirty.contains_key(&tile)
+                })
             })
         });
         self.install(seal)?;
@@ -173,8 +181,6 @@ unsafe fn survey(
 ) -> Result<Plan> {
     let (layout, unsealed) = (shard.layout.clone(), shard.unsealed.clone());
     let inherited = || (0..layout.groups.len()).filter(|group| !unsealed.contains(group));
-    // Work on any stream may still be writing the weights.
-    memory::wait(layout.device, &[])?;
     let mut plan = Plan { dirty: shard.find_in(inherited())?, ..Plan::default() };
     if !damaged.is_empty() {
         let changed = judge::news(shard, &plan.dirty, &Lost::new());
@@ -228,11 +234,14 @@ impl Plan {
                 }
                 continue;
             };
-            let has_check_data = checkable && !shard.unsealed.contains(&shard.layout.tile(tile).0.group);
+            let has_check_data =
+                checkable && !shard.unsealed.contains(&shard.layout.tile(tile).0.group);
             match self.dirty.get(&tile) {
                 // Its digest says that the right values are back.
                 None if has_check_data => {}
-                Some(&digest) if has_check_data && untouched => self.given_up.extend([(tile, digest)]),
+                Some(&digest) if has_check_data && untouched => {
+                    self.given_up.extend([(tile, digest)])
+                }
                 _ => {
                     shard.tainted.insert(tile, taint);
                     self.accept(shard, tile);
@@ -293,29 +302,33 @@ fn written_tiles(
 ) -> Result<Vec<(usize, bool)>> {
     let layout = shard.layout.clone();
     let is_stuck = |tile: usize| stuck.range(layout.tile(tile).1).next().is_some();
-    let Some(group) = dirty.keys().next().filter(|_| !is_new).map(|&t| layout.tile(t).0.group) else {
+    let Some(group) = dirty.keys().next().filter(|_| !is_new).map(|&t| layout.tile(t).0.group)
+    else {
         return Ok(dirty.keys().map(|&tile| (tile, !is_stuck(tile))).collect());
     };
     let (dtype, differences) = (layout.groups[group].dtype, judge::differences(shard, dirty)?);
     let has_only = |tile: &usize, test: &dyn Fn(&Change) -> bool| {
         differences[tile].as_ref().is_some_and(|changes| changes.iter().all(test))
     };
-    let was_ordinary = shard.summary(group).is_some_and(|(float, sealed)| {
-        sealed.nan == 0 && sample::largest(float, &sealed) < 1e20
-    });
+    let was_ordinary = shard
+        .summary(group)
+        .is_some_and(|(float, sealed)| sealed.nan == 0 && sample::largest(float, &sealed) < 1e20);
     let mut noisy = BTreeSet::new();
     for (&tile, _) in differences.iter().filter(|(_, changes)| was_ordinary && changes.is_none()) {
         noisy.extend(sample::holds_noise(dtype, &shard.read(tile)?).then_some(tile));
     }
-    let is_flipped = |tile: &usize| has_only(tile, &|c| sample::is_certain_flip(dtype, c.new, c.old));
-    if claim == Claim::Possible && dirty.keys().all(|tile| is_flipped(tile) || noisy.contains(tile)) {
+    let is_flipped =
+        |tile: &usize| has_only(tile, &|c| sample::is_certain_flip(dtype, c.new, c.old));
+    if claim == Claim::Possible && dirty.keys().all(|tile| is_flipped(tile) || noisy.contains(tile))
+    {
         return Ok(Vec::new());
     }
     // A write that does nothing but flip is somebody's experiment, and is kept.
     let is_gross = |tile: &usize| has_only(tile, &|c| sample::is_gross_flip(dtype, c.new, c.old));
     let is_experiment = dirty.keys().all(is_gross);
     let is_fault = |tile: &usize| {
-        is_gross(tile) && !is_experiment || has_only(tile, &|c| stuck.contains(&shard.place(c).address))
+        is_gross(tile) && !is_experiment
+            || has_only(tile, &|c| stuck.contains(&shard.place(c).address))
     };
     let written = dirty.keys().filter(|tile| !is_fault(tile));
     Ok(written.map(|&tile| (tile, !is_stuck(tile) && !noisy.contains(&tile))).collect())

@@ -132,7 +132,9 @@ impl Damaged {
             let checkable = inherited.is_none();
             let tile = DamagedTile { place, taint, checkable, found: None, marked: false };
             match self.spans.last_mut() {
-                Some(last) if (last.device, &last.addresses) == (layout.device, &span.addresses) => {
+                Some(last)
+                    if (last.device, &last.addresses) == (layout.device, &span.addresses) =>
+                {
                     last.tiles.push(tile);
                 }
                 _ => self.spans.push(DamagedSpan {
@@ -179,7 +181,8 @@ impl Damaged {
     pub unsafe fn lift(&mut self) -> Result<()> {
         for span in &mut self.spans {
             for tile in span.tiles.iter_mut().filter(|tile| tile.marked) {
-                let (address, mut now) = (span.addresses.start + tile.place.start, vec![0; tile.place.len()]);
+                let (address, mut now) =
+                    (span.addresses.start + tile.place.start, vec![0; tile.place.len()]);
                 // SAFETY: passed on from the caller.
                 unsafe { memory::read_now(span.device, address, &mut now)? };
                 if let Some(found) = &tile.found
@@ -256,7 +259,8 @@ impl Damaged {
     fn vanished(&self, regions: &[Region]) -> HashSet<usize> {
         let names: HashSet<_> = regions.iter().map(Region::name).collect();
         let places: HashSet<_> = regions.iter().map(|r| (r.device, r.address)).collect();
-        let is_left = |r: &Region| names.contains(r.name()) || places.contains(&(r.device, r.address));
+        let is_left =
+            |r: &Region| names.contains(r.name()) || places.contains(&(r.device, r.address));
         let unobserved = self.spans.iter().filter(|span| span.tiles[0].found.is_none());
         let vanished = unobserved.filter(|span| !span.regions.iter().any(is_left));
         vanished.flat_map(|span| span.regions.iter().map(Region::count)).collect()
@@ -265,7 +269,8 @@ impl Damaged {
     /// The contents of tiles that are wrong wherever they turn up. Zeros are right in many places.
     fn known_bytes(&self) -> HashSet<&[u8]> {
         let tiles = self.spans.iter().flat_map(|span| &span.tiles);
-        let certain = tiles.filter(|tile| tile.taint.certain).filter_map(|tile| tile.found.as_deref());
+        let certain =
+            tiles.filter(|tile| tile.taint.certain).filter_map(|tile| tile.found.as_deref());
         certain.filter(|bytes| bytes.iter().any(|&byte| byte != 0)).collect()
     }
 }
@@ -368,14 +373,19 @@ impl Trace<'_> {
         let floats = Float::of(old.dtype).zip(Float::of(dtype));
         let before = tile.place.clone().step_by(old.dtype.size());
         let offsets: Vec<usize> = match heir {
-            Heir::InPlace | Heir::InOrder => before.map(|at| at / old.dtype.size() * width).collect(),
+            Heir::InPlace | Heir::InOrder => {
+                before.map(|at| at / old.dtype.size() * width).collect()
+            }
             Heir::Reordered(from, to) => {
                 let indices = before.filter_map(|at| from.index_at(from.address + at));
                 indices.map(|index| to.address_of(index) - to.address).collect()
             }
             // The search for the marker covers these.
             Heir::Unknown if tile.marked && floats.is_some() => return Ok(()),
-            Heir::Unknown => return Ok(self.all()),
+            Heir::Unknown => {
+                self.all();
+                return Ok(());
+            }
         };
         let same_bytes = old.dtype == dtype && !matches!(heir, Heir::Reordered(..));
         let mut taint = Taint { certain: tile.taint.certain && same_bytes, ..tile.taint };
@@ -384,7 +394,8 @@ impl Trace<'_> {
         else {
             taint.certain &= !is_recorded;
             let fate = Fate::Damaged { taint, checkable, untouched: !is_recorded };
-            return Ok(self.reach(offsets.into_iter(), fate));
+            self.reach(offsets.into_iter(), fate);
+            return Ok(());
         };
 
         let convert = |bits| match floats {
@@ -394,7 +405,8 @@ impl Trace<'_> {
         let kept: Vec<u64> = old.dtype.elements(found).map(convert).collect();
         // SAFETY: passed on from the caller.
         let (bytes, edited) = unsafe { self.copy()? };
-        let now: Vec<u64> = offsets.iter().map(|&at| little_endian(&bytes[at..][..width])).collect();
+        let now: Vec<u64> =
+            offsets.iter().map(|&at| little_endian(&bytes[at..][..width])).collect();
         let left = if tile.marked { marker::left_in(dtype, &now) } else { Vec::new() };
         for &element in &left {
             let at = offsets[element];
@@ -405,7 +417,8 @@ impl Trace<'_> {
             taint.certain &= left.len() == now.len();
             let untouched = marker::is_untouched(dtype, &now);
             let fate = Fate::Damaged { taint, checkable, untouched };
-            return Ok(self.reach(left.into_iter().map(|element| offsets[element]), fate));
+            self.reach(left.into_iter().map(|element| offsets[element]), fate);
+            return Ok(());
         }
 
         // The marker is gone, but a copy of the damage from before the update may have replaced it.
@@ -458,7 +471,8 @@ fn derived(taint: Taint) -> Fate {
 
 /// True if `now` has, give or take a conversion, a value of `kept` that is wrong for certain.
 fn shows(float: Float, taint: Taint, kept: &[u64], now: &[u64]) -> bool {
-    let is_near = |kept: f64, now: f64| (kept - now).abs() <= kept.abs() / 128.0 || now.is_infinite();
+    let is_near =
+        |kept: f64, now: f64| (kept - now).abs() <= kept.abs() / 128.0 || now.is_infinite();
     let pairs = kept.iter().zip(now).map(|(&kept, &now)| (float.value(kept), float.value(now)));
     let is_wiped = taint.certain && kept.iter().all(|&bits| bits == kept[0]);
     is_wiped && pairs.clone().all(|(kept, now)| is_near(kept, now))

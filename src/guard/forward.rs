@@ -15,7 +15,7 @@ use super::state::State;
 use crate::backend::{Backend, Exposure, Findings, Lost, Queue, Receipt, Ticket};
 use crate::config::{Config, OnFailure};
 use crate::device::Stream;
-use crate::error::{Cause, IntegrityError, Result};
+use crate::error::{Cause, Error, IntegrityError, Result};
 use crate::report::{Damage, Report};
 
 /// One item for each GPU, with the number of its shard.
@@ -78,6 +78,11 @@ impl Pending {
     }
 }
 
+/// True unless this is an error that another try would meet too.
+pub(crate) fn is_passing(verdict: &Result<()>) -> bool {
+    matches!(verdict, Ok(()) | Err(Error::Integrity(IntegrityError { retryable: true, .. })))
+}
+
 impl Guard {
     /// Starts the scan that goes ahead of a forward. Run the forward next, then call
     /// [`Self::finish`], even if the forward failed: damage may be why.
@@ -98,13 +103,13 @@ impl Guard {
     /// given, which must still exist, and then reads weights again.
     pub fn finish(&self, mut pending: Pending) -> Result<Report> {
         self.collect(&mut pending, true)?;
-        self.confirm(&pending)?;
-        if !self.config.recheck || !self.can_recheck(&pending)? {
-            return Ok(pending.report);
+        let held = self.confirm(&pending);
+        if !self.config.recheck || !is_passing(&held) || !self.can_recheck(&pending)? {
+            return held.map(|()| pending.report);
         }
         let request = Request { streams: &pending.streams, ..Request::now(Extent::Whole) };
         let second = self.pass_unasked(&request)?;
-        pending.rechecked(second)
+        pending.rechecked(second).and_then(|report| held.map(|()| report))
     }
 
     /// Hears the scans that were queued. Without `may_write`, no region is touched.
@@ -116,7 +121,8 @@ impl Guard {
         let wait = |(shard, ticket): (usize, Ticket)| Ok((shard, ticket.wait()?));
         let receipts = pending.tickets.drain(..).map(wait).collect::<Result<PerDevice<_>>>()?;
         let mode = if may_write { Mode::Repair } else { Mode::Look };
-        let hear = |state: &mut State| state.hear(&self.config, pending.generation, &receipts, mode);
+        let hear =
+            |state: &mut State| state.hear(&self.config, pending.generation, &receipts, mode);
         let (mut state, mut judgement) = self.attempt(self.state(), hear)?;
         state.books.stats.time_scan(pending.spent + start.elapsed());
         self.announce(state, &mut judgement.outcome.report);
@@ -140,7 +146,8 @@ impl Guard {
         // Another thread's scan may have repaired the cell again.
         let missed = state.books.cells.relapses != pending.relapses;
         self.release(state, Vec::new(), &[]);
-        let error = error.or_else(|| missed.then(|| IntegrityError::new(Cause::Relapsed, Vec::new())));
+        let error =
+            error.or_else(|| missed.then(|| IntegrityError::new(Cause::Relapsed, Vec::new())));
         error.map_or(Ok(()), |error| Err(error.into()))
     }
 
@@ -274,7 +281,8 @@ impl State {
             if desk.shard.backend.queue().is_some() {
                 return judgement.hear(desk, Mode::Repair, |queue, findings| queue.poll(findings));
             }
-            let mut standing = scan::standing(desk.shard, desk.ledger.lost_weights(desk.shard), config);
+            let mut standing =
+                scan::standing(desk.shard, desk.ledger.lost_weights(desk.shard), config);
             standing.explain(desk.books);
             judgement.outcome.absorb(standing);
             Ok(())

@@ -76,7 +76,8 @@ pub(super) fn patience(
         25
     } else {
         let layout = shard.layout.clone();
-        let some: Lost = news.values().flatten().take(FEW).map(|(&tile, &mark)| (tile, mark)).collect();
+        let some: Lost =
+            news.values().flatten().take(FEW).map(|(&tile, &mark)| (tile, mark)).collect();
         let wait = |c: &Change| match layout.groups[layout.spans[c.span].group].dtype {
             dtype if sample::is_certain_flip(dtype, c.new, c.old) => 0,
             _ if (c.old ^ c.new).count_ones() == 1 => 2,

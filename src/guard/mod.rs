@@ -27,6 +27,7 @@ use std::time::SystemTime;
 
 pub(crate) use self::adopt::{Adoption, Claim, Occasion};
 pub use self::forward::Pending;
+pub(crate) use self::forward::is_passing;
 pub(crate) use self::pass::{Finding, Found, Pass, Request};
 pub(crate) use self::scan::Extent;
 pub(crate) use self::scrub::Scrubber;

@@ -27,13 +27,19 @@ pub(crate) struct Request<'a> {
     pub queued: bool,
     /// Tensors that have been updated, and must not be touched. GPUs are then left out altogether.
     pub leave_out: &'a [String],
+    /// False for the scrubber, which waits for none of the user's work.
+    pub waits: bool,
     /// It is one of the scans in the totals.
     pub is_counted: bool,
 }
 
 impl Request<'_> {
     pub fn now(extent: Extent) -> Self {
-        Self { extent, streams: &[], queued: false, leave_out: &[], is_counted: true }
+        Self { extent, streams: &[], queued: false, leave_out: &[], waits: true, is_counted: true }
+    }
+
+    pub fn scrubbing() -> Self {
+        Self { waits: false, ..Self::now(Extent::Whole) }
     }
 }
 
@@ -180,6 +186,7 @@ impl Guard {
     pub(crate) fn unchanged(
         &self,
         names: &[String],
+        streams: &[Stream],
         may_have_flipped: &dyn Fn(&str) -> bool,
     ) -> Result<Vec<String>> {
         let (mut state, mut same) = (self.state(), Vec::new());
@@ -187,6 +194,9 @@ impl Guard {
         state.each_shard(&self.config, |_, Desk { shard, ledger, config, .. }| {
             let layout = shard.layout.clone();
             let groups = layout.groups_of(|name| names.iter().any(|named| named == name));
+            if !groups.is_empty() {
+                memory::wait(layout.device, streams)?;
+            }
             let dirty = match config.policy {
                 Policy::Exact => shard.find_in(groups.iter().copied())?,
                 Policy::ZScore => Lost::new(),
@@ -216,8 +226,9 @@ impl Guard {
             let region = seal.regions().find(|region| region.name == event.tensor)?;
             let (address, width) = (region.address_of(event.index), region.dtype.size());
             let Event { old_bits, new_bits, .. } = *event;
-            (event.tier.is_some() && !super::sample::is_certain_flip(region.dtype, new_bits, old_bits))
-                .then_some((Place { device: region.device, address, width }, old_bits, new_bits))
+            (event.tier.is_some()
+                && !super::sample::is_certain_flip(region.dtype, new_bits, old_bits))
+            .then_some((Place { device: region.device, address, width }, old_bits, new_bits))
         };
         let repairs: Vec<_> = events.filter_map(repair).collect();
         repairs.iter().for_each(|(place, ..)| state.books.cells.forget(place));
@@ -244,6 +255,10 @@ fn is_capturing(desk: &mut Desk<'_>, stream: &Stream) -> Result<bool> {
 }
 
 impl Request<'_> {
+    fn wait(&self, device: Device) -> Result<()> {
+        if self.waits { memory::wait(device, self.streams) } else { Ok(()) }
+    }
+
     /// The stream on which a device's scan is to be queued.
     fn queue_on(&self, device: Device) -> Option<&Stream> {
         self.streams.iter().find(|stream| self.queued && stream.device == device)
@@ -270,7 +285,7 @@ impl State {
             {
                 return Ok(());
             }
-            memory::wait(layout.device, request.streams)?;
+            request.wait(layout.device)?;
             let mut look = desk.look(request.extent)?;
             if !request.leave_out.is_empty() {
                 let groups = layout.groups_of(|name| request.leave_out.iter().any(|n| n == name));
@@ -323,7 +338,7 @@ impl State {
                         }
                     }
                 }
-                memory::wait(device, request.streams)?;
+                request.wait(device)?;
                 outcome.absorb(desk.scan(request.extent, Mode::Repair)?);
             }
             scanned = true;

@@ -104,12 +104,14 @@ mod linux {
         }
         let Some((_, pipe)) = pipes.get(*count / PAGES_PER_PIPE) else { return false };
         let (old, len) = (with_exposed_provenance_mut::<libc::c_void>(page.start), page.len());
-        let (access, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        let (access, kind) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
         // SAFETY: the caller vouches for the old page, and the new one is this function's own.
         unsafe {
             // The pipe takes a reference to the physical page, which keeps it from being reused.
             let whole = libc::iovec { iov_base: old, iov_len: len };
-            if libc::vmsplice(pipe.as_raw_fd(), &whole, 1, libc::SPLICE_F_NONBLOCK) != len as isize {
+            if libc::vmsplice(pipe.as_raw_fd(), &whole, 1, libc::SPLICE_F_NONBLOCK) != len as isize
+            {
                 return false;
             }
             *count += 1;

@@ -46,11 +46,13 @@ pub(super) fn take(shard: &Shard, groups: &[usize], undo: &[Change]) -> Result<V
     // A GPU loads whole words, or else single bytes.
     let step = |bytes: &Range<usize>| if bytes.len() == PIECE_BYTES { PIECE_BYTES } else { 1 };
     let parts = |(span, bytes): &(usize, Range<usize>)| {
-        let (device, start, width) = (layout.device, layout.spans[*span].addresses.start, step(bytes));
+        let (device, start, width) =
+            (layout.device, layout.spans[*span].addresses.start, step(bytes));
         bytes.clone().step_by(width).map(move |at| Place { device, address: start + at, width })
     };
     // SAFETY: the bytes lie in spans, and whoever uses a shard vouches for those.
-    let mut bits = unsafe { memory::gather_now(pieces.iter().flatten().flat_map(parts))? }.into_iter();
+    let mut bits =
+        unsafe { memory::gather_now(pieces.iter().flatten().flat_map(parts))? }.into_iter();
     let found: HashMap<_, _> = undo.iter().map(|c| ((c.span, c.offset), c.old)).collect();
     let mut samples = vec![Sample::default(); groups.len()];
     for ((sample, &group), pieces) in samples.iter_mut().zip(groups).zip(pieces) {
@@ -125,7 +127,8 @@ pub(super) fn pattern(shard: &Shard, group: usize, now: &Sample, given_up: &Lost
     let untouched = |piece: &Vec<(u64, u64)>| piece.iter().all(|(old, new)| old == new);
     let has_gap = pieces.windows(3).any(|three| three.iter().all(untouched));
     let whole = all_changed || 4 * written >= sampled.len() && !has_gap;
-    let is_constant = |values: &mut dyn Iterator<Item = u64>| BTreeSet::from_iter(values).len() <= 1;
+    let is_constant =
+        |values: &mut dyn Iterator<Item = u64>| BTreeSet::from_iter(values).len() <= 1;
     if count > 1 && is_constant(&mut changed.iter().map(|pair| pair.1)) {
         return match changed.len() {
             1 => Pattern::Sparse,
@@ -146,7 +149,8 @@ pub(super) fn pattern(shard: &Shard, group: usize, now: &Sample, given_up: &Lost
 /// True if a group's sample holds one value and no other.
 pub(super) fn is_constant(shard: &Shard, group: usize, now: &Sample) -> bool {
     let (dtype, places) = (shard.layout.groups[group].dtype, places(&shard.layout, group));
-    let values = places.iter().zip(now).flat_map(|((_, at), piece)| dtype.elements(&piece[..at.len()]));
+    let values =
+        places.iter().zip(now).flat_map(|((_, at), piece)| dtype.elements(&piece[..at.len()]));
     values.collect::<BTreeSet<_>>().len() == 1
 }
 

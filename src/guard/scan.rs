@@ -213,6 +213,7 @@ impl Desk<'_> {
         }
         if repair {
             self.ledger.alarmed = found.is_err() || !findings.is_clean();
+            self.ledger.wary &= judges;
             self.books.cells.watch(self.shard, &findings, config);
         }
         found?;
@@ -325,7 +326,8 @@ pub(super) fn standing(
         (config.on_failure == OnFailure::Error).then_some(Cause::BeyondRepair)
     };
     let approximate = tiles.clone().map(|tile| elements(shard, tile)).sum();
-    let report = Report { clean: false, approximate, damaged: layout.damage(tiles), ..Report::CLEAN };
+    let report =
+        Report { clean: false, approximate, damaged: layout.damage(tiles), ..Report::CLEAN };
     Outcome { report, failure, backup: None }
 }
 

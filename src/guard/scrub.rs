@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 
 use super::Guard;
 use super::pass::Request;
-use super::scan::Extent;
 use super::state::State;
 use crate::backend::Findings;
 use crate::code::TILE_BYTES;
@@ -94,7 +93,7 @@ impl Guard {
     /// forward fails for it.
     pub(crate) fn scrub_repair(&self) {
         if self.take_scrub_alarm() {
-            let _logged = self.repair(&Request::now(Extent::Whole));
+            let _logged = self.repair(&Request::scrubbing());
         }
     }
 

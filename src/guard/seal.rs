@@ -78,7 +78,8 @@ impl Seal {
             let layout = Layout::new(device, regions);
             for (number, group) in layout.groups.iter().enumerate() {
                 if config.policy == Policy::ZScore && Float::of(group.dtype).is_none() {
-                    let reason = "overlaps a tensor of another dtype or alignment; use policy `exact`";
+                    let reason =
+                        "overlaps a tensor of another dtype or alignment; use policy `exact`";
                     let names = layout.regions_of(number).map(|region| region.name.clone());
                     seal.skipped.extend(names.map(|name| (name, reason.into())));
                     seal.missed_bytes += layout.bytes_of(number);

@@ -43,7 +43,12 @@ impl Shard {
     /// # Safety
     ///
     /// As for [`backend::open`].
-    pub(super) unsafe fn open(layout: Layout, config: &Config, old: Option<&Self>, copied: &[String]) -> Result<Self> {
+    pub(super) unsafe fn open(
+        layout: Layout,
+        config: &Config,
+        old: Option<&Self>,
+        copied: &[String],
+    ) -> Result<Self> {
         let old = old.filter(|old| old.bounds(config.threshold).is_ok());
         let old_seed = old.map(|old| old.check_data(config).seed()).transpose()?.flatten();
         let seed = match old_seed.or(config.seed) {

@@ -76,7 +76,8 @@ impl State {
                 new.and_then(|new| new.backend.queue().zip(old.backend.queue()))
                 && !new.succeed(old)?
             {
-                let text = format!("weights on {device} have moved: capture your CUDA graphs again");
+                let text =
+                    format!("weights on {device} have moved: capture your CUDA graphs again");
                 self.books.lines.push(Line::new("graphs", text));
             }
         }
@@ -106,7 +107,9 @@ impl State {
     /// [`Self::back_up`] after a change that stands whether or not the backup can follow it.
     pub fn back_up_or_log(&mut self, config: &Config, changed: Option<&[Vec<usize>]>) {
         if let Err(error) = self.back_up(config, changed) {
-            self.books.lines.push(Line::new("no-backup", format!("the backup is unusable: {error}")));
+            self.books
+                .lines
+                .push(Line::new("no-backup", format!("the backup is unusable: {error}")));
         }
     }
 
@@ -181,10 +184,11 @@ impl State {
         mut visit: impl FnMut(usize, Desk<'_>) -> Result<()>,
     ) -> Result<()> {
         let shards = self.seal.iter_mut().flat_map(|seal| &mut seal.shards);
-        let visited =
-            (shards.zip(&mut self.ledgers).enumerate()).try_for_each(|(number, (shard, ledger))| {
+        let visited = (shards.zip(&mut self.ledgers).enumerate()).try_for_each(
+            |(number, (shard, ledger))| {
                 visit(number, Desk { shard, ledger, books: &mut self.books, config })
-            });
+            },
+        );
         if let Err(Error::Integrity(error)) = &visited
             && error.cause == Cause::TablesLost
         {

@@ -18,7 +18,7 @@ use crate::report::{Damage, Tier};
 use crate::text::printable;
 
 /// After a larger repair than this, all tiles are read again instead.
-const MOST_FRESH: usize = 4096;
+const MOST_FRESH: usize = 1024;
 /// A cell may leak slowly, so on the host a few stay watched for a while after they have held.
 const MOST_KEPT: usize = 64;
 const KEPT_FOR: Duration = Duration::from_secs(10);
@@ -62,7 +62,9 @@ impl Cell {
     fn read_on_host(&self) -> Result<u64> {
         let mut bytes = [0; 8];
         // SAFETY: cells lie in the regions of the seal, which the caller may touch.
-        unsafe { memory::read_now(Device::Cpu, self.place.address, &mut bytes[..self.place.width])? };
+        unsafe {
+            memory::read_now(Device::Cpu, self.place.address, &mut bytes[..self.place.width])?
+        };
         Ok(u64::from_le_bytes(bytes))
     }
 }
@@ -102,7 +104,8 @@ impl Cells {
             self.relapses += u64::from(again.is_some() && place.device == Device::Cpu);
             let (written, strikes) = (change.new, again.map_or(0, |old| old.strikes));
             let (repaired_at, is_guess) = (Instant::now(), change.tier == Some(Tier::Exponent));
-            let cell = Cell { place, written, changed, is_guess, repaired_at, is_fresh: true, strikes };
+            let cell =
+                Cell { place, written, changed, is_guess, repaired_at, is_fresh: true, strikes };
             self.watched.insert((place.device, place.address), cell);
         }
         self.overflowed |= repairs.next().is_some();
@@ -123,7 +126,7 @@ impl Cells {
         let on_gpus = self.watched.values().filter(|c| is_due(c) && c.place.device != Device::Cpu);
         let on_gpus: Vec<Place> = on_gpus.map(|cell| cell.place).collect();
         for places in on_gpus.chunk_by(|a, b| a.device == b.device) {
-            memory::wait(places[0].device, streams)?;
+            wait_for_forward(places[0].device, streams)?;
         }
         let mut from_gpus = match on_gpus.is_empty() {
             true => Vec::new(),
@@ -154,7 +157,8 @@ impl Cells {
         }
         let mut room = MOST_KEPT;
         self.watched.retain(|_, cell| {
-            let is_recent = cell.place.device == Device::Cpu && cell.repaired_at.elapsed() < KEPT_FOR;
+            let is_recent =
+                cell.place.device == Device::Cpu && cell.repaired_at.elapsed() < KEPT_FOR;
             let keep = cell.strikes > 0 || is_recent && room > 0;
             room = room.saturating_sub(keep.into());
             keep
@@ -164,10 +168,17 @@ impl Cells {
 
     /// The error for the cells that are failing, if any are.
     pub fn error(&self, seal: &Seal) -> Option<IntegrityError> {
-        let strikes = self.watched.values().map(|cell| cell.strikes).max().filter(|&most| most > 0)?;
+        let strikes =
+            self.watched.values().map(|cell| cell.strikes).max().filter(|&most| most > 0)?;
         let cause = if strikes >= STRIKES { Cause::Stuck } else { Cause::Relapsed };
         Some(IntegrityError::new(cause, self.failing().filter_map(|at| locate(seal, at)).collect()))
     }
+}
+
+/// Without its stream, the cells are read at once: a wait for the whole device would ruin captures.
+fn wait_for_forward(device: Device, streams: &[Stream]) -> Result<()> {
+    let is_known = streams.iter().any(|stream| stream.device == device);
+    if is_known { memory::wait(device, streams) } else { Ok(()) }
 }
 
 fn locate(seal: &Seal, Place { device, address, width }: Place) -> Option<Damage> {
@@ -192,8 +203,9 @@ impl State {
         let mut unwatched = Vec::new();
         if std::mem::take(&mut self.books.cells.overflowed) {
             self.each_shard(config, |_, Desk { shard, ledger, books, .. }| {
-                memory::wait(shard.layout.device, streams)?;
-                let dirty = shard.backend.find(0..shard.layout.tiles, false, &mut Findings::default())?;
+                wait_for_forward(shard.layout.device, streams)?;
+                let dirty =
+                    shard.backend.find(0..shard.layout.tiles, false, &mut Findings::default())?;
                 let news = judge::news(shard, &dirty, &ledger.given_up);
                 let mut tiles: Vec<usize> = news.values().flat_map(|t| t.keys().copied()).collect();
                 tiles.sort_unstable();
@@ -203,7 +215,9 @@ impl State {
             })?;
         }
         let Some(seal) = self.seal.as_ref().filter(|_| !wrong.is_empty()) else {
-            return Ok((!unwatched.is_empty()).then(|| IntegrityError::new(Cause::Relapsed, unwatched)));
+            return Ok(
+                (!unwatched.is_empty()).then(|| IntegrityError::new(Cause::Relapsed, unwatched))
+            );
         };
         let (error, books) = (self.books.cells.error(seal), &mut self.books);
         let mut left = Vec::new();
@@ -214,8 +228,11 @@ impl State {
                 continue;
             }
             let is_logged = number < 8;
-            let physical = (is_logged && place.device == Device::Cpu).then(|| retire::physical(place.address));
-            let at = physical.flatten().map_or(String::new(), |at| format!(", at physical address {at:#x}"));
+            let physical =
+                (is_logged && place.device == Device::Cpu).then(|| retire::physical(place.address));
+            let at = physical
+                .flatten()
+                .map_or(String::new(), |at| format!(", at physical address {at:#x}"));
             let mut spans = (seal.shards.iter().filter(|shard| shard.layout.device == Device::Cpu))
                 .flat_map(|shard| &shard.layout.spans);
             let has_left = config.retire
@@ -231,12 +248,16 @@ impl State {
             if let Some(Damage { tensor, offset, .. }) = locate(seal, place).filter(|_| is_logged) {
                 let then = if has_left { "; that page is retired" } else { "" };
                 let tensor = printable(&tensor);
-                let text = format!("stuck memory: a repair did not hold in {tensor} (byte {offset}){at}{then}");
+                let text = format!(
+                    "stuck memory: a repair did not hold in {tensor} (byte {offset}){at}{then}"
+                );
                 books.lines.push(Line::new("stuck", text));
             }
         }
         let is_over = books.cells.failing().next().is_none();
-        Ok(error.map(|error| if is_over { IntegrityError::new(Cause::Relapsed, error.damaged) } else { error }))
+        Ok(error.map(|error| {
+            if is_over { IntegrityError::new(Cause::Relapsed, error.damaged) } else { error }
+        }))
     }
 }
 

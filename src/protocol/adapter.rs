@@ -14,7 +14,7 @@ use crate::region::Region;
 /// read-only, for writes, except those that [`Hold::freed`] names. No Rust reference to that
 /// memory is alive during a call on the guard; with a `scrub_rate`, that is always.
 pub unsafe trait Adapter: Send + Sync {
-    /// The weights as they are now, once every write that is queued on a GPU is done.
+    /// The weights as they are now.
     fn weights(&self) -> Result<Weights>;
 
     /// The stream on which this thread's forwards run on a GPU. Without one, the scan is waited for.

@@ -42,16 +42,23 @@ impl Change {
 impl Watcher {
     /// The weights as they are now and how they have changed, unless the quick test sees no change.
     /// A write that has changed no byte does not count.
-    pub fn survey(&self, listing: &Listing) -> Result<Option<(Weights, Vec<Change>)>> {
+    pub fn survey(
+        &self,
+        listing: &Listing,
+        is_after: bool,
+    ) -> Result<Option<(Weights, Vec<Change>)>> {
         if listing.is_current() {
             return Ok(None);
         }
         let now = self.adapter.weights()?;
         let mut changes = self.changes(listing, &now);
-        let in_place: Vec<_> = changes.iter().filter(|c| c.in_place).map(|c| c.name.clone()).collect();
+        let in_place: Vec<_> =
+            changes.iter().filter(|c| c.in_place).map(|c| c.name.clone()).collect();
         if !in_place.is_empty() && listing.is_whole() {
+            let streams = self.streams(listing, is_after);
             let idle = self.notes.lock().idle.clone();
-            let same = self.call(|guard| guard.unchanged(&in_place, &|name| idle.contains(name)))?;
+            let same = self
+                .call(|guard| guard.unchanged(&in_place, &streams, &|name| idle.contains(name)))?;
             changes.retain(|change| !(change.in_place && same.contains(&change.name)));
             self.notes.lock().idle.extend(same.into_iter().filter(|name| in_place.contains(name)));
         }
@@ -70,8 +77,8 @@ impl Watcher {
 
     fn follow(&self, moment: Moment, is_quiet: bool) -> Result<Settled> {
         let listing = self.held_listing()?;
-        let survey = self.survey(&listing)?;
         let is_after = matches!(moment, Moment::After { .. });
+        let survey = self.survey(&listing, is_after)?;
         if is_after {
             self.confirm_provisional(survey.as_ref().map_or(&[], |(_, changes)| changes));
         }
@@ -89,7 +96,9 @@ impl Watcher {
             (None, _) => self.take_own(&listing, now, changes, moment)?,
             (Some(_), _) if is_running && !is_after => return Ok(Settled::NotYet),
             (Some(change), OnUpdate::Error) => return Err(change.refusal().into()),
-            (Some(_), OnUpdate::Reseal) => self.take(&listing, now, &changes, moment, Occasion::Update)?,
+            (Some(_), OnUpdate::Reseal) => {
+                self.take(&listing, now, &changes, moment, Occasion::Update)?
+            }
             (Some(_), OnUpdate::Repair) => self.revert(&listing, now, &changes, moment)?,
         }
         Ok(Settled::Followed)
@@ -116,7 +125,9 @@ impl Watcher {
     fn confirm_provisional(&self, changes: &[Change]) {
         let mut notes = self.notes.lock();
         for earlier in std::mem::take(&mut notes.provisional) {
-            if changes.iter().any(|change| change.name == earlier.name) || notes.idle.contains(&earlier.name) {
+            if changes.iter().any(|change| change.name == earlier.name)
+                || notes.idle.contains(&earlier.name)
+            {
                 notes.own.insert(earlier.name);
             } else {
                 notes.refused = Some(earlier.refusal().into());
@@ -125,7 +136,13 @@ impl Watcher {
         }
     }
 
-    fn take_own(&self, listing: &Listing, now: Weights, changes: Vec<Change>, moment: Moment) -> Result<()> {
+    fn take_own(
+        &self,
+        listing: &Listing,
+        now: Weights,
+        changes: Vec<Change>,
+        moment: Moment,
+    ) -> Result<()> {
         self.take(listing, now, &changes, moment, Occasion::OwnWrite)?;
         let mut notes = self.notes.lock();
         let mut news = Vec::new();
@@ -134,7 +151,9 @@ impl Watcher {
                 continue;
             }
             news.push(printable(&change.name));
-            if change.own_writes == OwnWrites::Possible && moment == (Moment::After { alone: false }) {
+            if change.own_writes == OwnWrites::Possible
+                && moment == (Moment::After { alone: false })
+            {
                 notes.provisional.push(change);
             } else {
                 notes.own.insert(change.name);
@@ -142,8 +161,13 @@ impl Watcher {
         }
         drop(notes);
         if let Some(first) = news.first() {
-            let more = if news.len() > 1 { format!(" and {} more", news.len() - 1) } else { String::new() };
-            let text = format!("the model writes to {first}{more} in its forward; the guard follows that");
+            let more = if news.len() > 1 {
+                format!(" and {} more", news.len() - 1)
+            } else {
+                String::new()
+            };
+            let text =
+                format!("the model writes to {first}{more} in its forward; the guard follows that");
             self.log(Line::new("own-write", text));
         }
         Ok(())
@@ -169,7 +193,13 @@ impl Watcher {
     }
 
     /// Leaves the changes for the scan to undo, and points tensors back at their sealed memory.
-    fn revert(&self, listing: &Listing, now: Weights, changes: &[Change], moment: Moment) -> Result<()> {
+    fn revert(
+        &self,
+        listing: &Listing,
+        now: Weights,
+        changes: &[Change],
+        moment: Moment,
+    ) -> Result<()> {
         let moved: Vec<_> = changes.iter().filter(|change| !change.in_place).collect();
         let Some((first, hold)) = moved.first().zip(listing.hold.as_ref()) else {
             self.relist(now);

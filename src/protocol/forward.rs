@@ -3,15 +3,13 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use smallvec::SmallVec;
-
 use super::follow::Moment;
 use super::gate::{Right, Ticket};
 use super::watcher::Watcher;
 use super::{Core, Protected};
 use crate::config::{OnFailure, OnUpdate};
 use crate::error::{Cause, Error, IntegrityError, Result};
-use crate::guard::{Extent, Guard, Pending, Request};
+use crate::guard::{Extent, Guard, Pending, Request, is_passing};
 
 /// How many times `recheck` runs a forward before it gives up.
 const TRIES: usize = 3;
@@ -70,7 +68,11 @@ impl Protected {
     }
 
     /// [`Self::run`], which drops `held` before it calls any handler of the user's.
-    pub(crate) fn run_holding<T>(&self, held: impl Sized, forward: impl FnMut() -> Result<T>) -> Result<T> {
+    pub(crate) fn run_holding<T>(
+        &self,
+        held: impl Sized,
+        forward: impl FnMut() -> Result<T>,
+    ) -> Result<T> {
         let answer = self.attempt(forward);
         drop(held);
         self.deliver();
@@ -113,12 +115,13 @@ impl Protected {
                 }
                 return Ok(Some(None));
             }
-            let streams = listing.gpus.iter().filter_map(|&gpu| watcher.adapter.stream(gpu));
-            let streams: SmallVec<[_; 2]> = streams.collect();
+            let streams = watcher.streams(&listing, true);
             drop(listing);
-            let request = Request { streams: &streams, queued: true, ..Request::now(Extent::Share) };
+            let request =
+                Request { streams: &streams, queued: true, ..Request::now(Extent::Share) };
             let was_alone = watcher.runtime.is_alone();
-            let Some(pending) = watcher.scan(&request, is_quiet, watcher.config().on_update)? else {
+            let Some(pending) = watcher.scan(&request, is_quiet, watcher.config().on_update)?
+            else {
                 return Ok(None);
             };
             if let Some(refusal) = &watcher.listing()?.refusal {
@@ -129,7 +132,13 @@ impl Protected {
             Ok(Some(Some((pending, was_alone, epoch, Running(watcher.clone())))))
         };
         let (_share, begun) = self.core.in_turn(begin)?;
-        Ok(begun.map(|(pending, was_alone, epoch, running)| Forward { pending, was_alone, epoch, running, _share }))
+        Ok(begun.map(|(pending, was_alone, epoch, running)| Forward {
+            pending,
+            was_alone,
+            epoch,
+            running,
+            _share,
+        }))
     }
 
     /// For bindings: the second half of [`Self::run`].
@@ -145,7 +154,10 @@ impl Protected {
             false => Ok(()),
         };
         let is_plain = is_current && heard.is_ok() && !config.recheck;
-        if is_plain && !watcher.guard.has_to_confirm(&pending) && watcher.notes.lock().provisional.is_empty() {
+        if is_plain
+            && !watcher.guard.has_to_confirm(&pending)
+            && watcher.notes.lock().provisional.is_empty()
+        {
             return Ok(());
         }
 
@@ -154,7 +166,8 @@ impl Protected {
         if watcher.held_listing().is_err() {
             // The forward itself has detached the guard, or has given it new options.
             let is_replaced = !Arc::ptr_eq(watcher, &self.core.watcher());
-            if config.recheck && (watcher.call(|guard| guard.can_recheck(&pending))? || is_replaced) {
+            if config.recheck && (watcher.call(|guard| guard.can_recheck(&pending))? || is_replaced)
+            {
                 return Err(IntegrityError::new(Cause::Disturbed, Vec::new()).into());
             }
             return heard;
@@ -174,10 +187,13 @@ impl Protected {
             watcher.scan(&now, true, config.on_update)?;
         }
         heard?;
-        watcher.confirm(&pending)?;
-        if config.recheck && let Some(second) = watcher.scan(&now, true, config.on_update)? {
+        let held = watcher.confirm(&pending);
+        if config.recheck
+            && is_passing(&held)
+            && let Some(second) = watcher.scan(&now, true, config.on_update)?
+        {
             pending.rechecked(second)?;
         }
-        Ok(())
+        held
     }
 }

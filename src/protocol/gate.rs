@@ -64,7 +64,8 @@ impl Inside {
     /// Whether `me` may go on now. It is an error if only `me` could make that so.
     fn admits(&self, me: Holder, is_impatient: bool) -> Result<bool> {
         let busy = |text: &str| Err(Error::Busy(text.into()));
-        let mut ahead = self.waiters.iter().map(|pair| pair.0).take_while(|w| w.thread != me.thread);
+        let mut ahead =
+            self.waiters.iter().map(|pair| pair.0).take_while(|w| w.thread != me.thread);
         let is_inside = |thread| self.holding(Right::Share).any(|holder| holder.thread == thread);
         if me.right == Right::Turn {
             return match self.holding(Right::Turn).next() {
@@ -87,9 +88,14 @@ impl Inside {
             None => {}
         }
         if me.right == Right::Share {
-            return Ok(is_impatient || is_inside(me.thread) || ahead.all(|w| w.right != Right::Own));
+            return Ok(is_impatient
+                || is_inside(me.thread)
+                || ahead.all(|w| w.right != Right::Own));
         }
-        if self.holding(Right::Share).any(|h| h.thread == me.thread && ![0, me.task].contains(&h.task)) {
+        if self
+            .holding(Right::Share)
+            .any(|h| h.thread == me.thread && ![0, me.task].contains(&h.task))
+        {
             return busy(
                 "an update cannot wait for a forward that another task on this thread is in the \
                  middle of; update in another thread",
@@ -100,7 +106,9 @@ impl Inside {
             return Ok(is_alone && ahead.all(|waiter| waiter.right == Right::Turn));
         }
         if ahead.any(|waiter| waiter.right == Right::Own && is_inside(waiter.thread)) {
-            return busy("two forwards cannot both update the weights; each would wait for the other");
+            return busy(
+                "two forwards cannot both update the weights; each would wait for the other",
+            );
         }
         Ok(is_alone)
     }

@@ -138,7 +138,8 @@ impl Listing {
         config: &Config,
         sealed: impl FnOnce() -> Vec<Region>,
     ) -> Vec<Change> {
-        let mut old: HashMap<_, _> = self.records.iter().map(|record| (record.name, record)).collect();
+        let mut old: HashMap<_, _> =
+            self.records.iter().map(|record| (record.name, record)).collect();
         let mut changes = Vec::new();
         for weight in guarded(now, config) {
             let new = Record::of(weight);
@@ -158,7 +159,10 @@ impl Listing {
         if !old.is_empty() {
             let gone = sealed().into_iter().filter(|region| old.contains_key(&hash(region.name())));
             let (kind, own_writes) = (Kind::Removed, OwnWrites::Possible);
-            changes.splice(..0, gone.map(|r| Change { name: r.name, kind, in_place: false, own_writes }));
+            changes.splice(
+                ..0,
+                gone.map(|r| Change { name: r.name, kind, in_place: false, own_writes }),
+            );
         }
         changes
     }

@@ -101,10 +101,13 @@ impl Protected {
     pub fn reconfigure(&self, adapter: impl Adapter + 'static, config: Config) -> Result<()> {
         let (_own, old) = (self.core.gate.enter(Right::Own)?, self.core.watcher());
         let pending = old.scan(&Request::now(Extent::Whole), true, old.config().on_update)?;
-        if let Some(damaged) = pending.map(|p| p.report.damaged).filter(|damaged| !damaged.is_empty()) {
+        if let Some(damaged) =
+            pending.map(|p| p.report.damaged).filter(|damaged| !damaged.is_empty())
+        {
             return Err(IntegrityError::new(Cause::BeyondRepair, damaged).into());
         }
-        let new = Watcher::new(Box::new(adapter), self.core.news.connect(config), old.runtime.clone())?;
+        let new =
+            Watcher::new(Box::new(adapter), self.core.news.connect(config), old.runtime.clone())?;
         new.epoch.store(old.epoch.load(SeqCst) + 1, SeqCst);
         *self.core.watcher.lock() = Arc::new(new);
         old.detach();
@@ -145,7 +148,9 @@ impl Protected {
                 return Ok(None);
             }
             let polled = watcher.call(Guard::poll);
-            if watcher.notes.lock().refused.is_some() || polled.is_err() && watcher.call(Guard::is_wary) {
+            if watcher.notes.lock().refused.is_some()
+                || polled.is_err() && watcher.call(Guard::is_wary)
+            {
                 // Only a scan can tell whether that change is still there, and what it is.
                 watcher.scan(&Request::now(Extent::Whole), true, watcher.config().on_update)?;
             }

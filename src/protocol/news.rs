@@ -37,9 +37,12 @@ impl Queue {
     pub fn connect(self: &Arc<Self>, config: Config) -> Config {
         let (for_lines, for_events) = (self.clone(), self.clone());
         let has_handler = config.on_event.is_some();
-        let config = config.on_line(move |line| for_lines.add(|news| news.lines.push(line.clone())));
+        let config =
+            config.on_line(move |line| for_lines.add(|news| news.lines.push(line.clone())));
         match has_handler {
-            true => config.on_event(move |event| for_events.add(|news| news.events.push(event.clone()))),
+            true => {
+                config.on_event(move |event| for_events.add(|news| news.events.push(event.clone())))
+            }
             false => config,
         }
     }

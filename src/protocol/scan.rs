@@ -57,9 +57,15 @@ impl Watcher {
                     if pending.report.repaired + pending.report.approximate > 0 {
                         self.epoch.fetch_add(1, SeqCst);
                     }
-                    let raced = repairs && judges && self.undo_race(&pending.report.events, request.leave_out)?;
+                    let raced = repairs
+                        && judges
+                        && self.undo_race(&pending.report.events, request.leave_out)?;
                     // A scan that is queued has to be heard, and the forward's end looks again.
-                    return Ok(if raced && !pending.is_queued() { Scanned::Interrupted } else { Scanned::Done(pending) });
+                    return Ok(if raced && !pending.is_queued() {
+                        Scanned::Interrupted
+                    } else {
+                        Scanned::Done(pending)
+                    });
                 }
                 Err(Error::Integrity(error)) => {
                     self.epoch.fetch_add(1, SeqCst);
@@ -89,7 +95,10 @@ impl Watcher {
                     Finding::Fault => {}
                     Finding::Update(names) => return Ok(Scanned::Updated(names)),
                     Finding::Doubt(damage) => {
-                        return Ok(Scanned::Doubtful(found, IntegrityError::new(Cause::Doubtful, damage)));
+                        return Ok(Scanned::Doubtful(
+                            found,
+                            IntegrityError::new(Cause::Doubtful, damage),
+                        ));
                     }
                 }
             }
@@ -114,7 +123,9 @@ impl Watcher {
     pub fn undo_race(&self, events: &[Event], known: &[String]) -> Result<bool> {
         let changed = self.recorded(known)?;
         if !changed.is_empty() && self.listing()?.is_whole() {
-            self.call(|guard| guard.put_back(events.iter().filter(|e| changed.contains(&e.tensor))))?;
+            self.call(|guard| {
+                guard.put_back(events.iter().filter(|e| changed.contains(&e.tensor)))
+            })?;
         }
         Ok(!changed.is_empty())
     }
@@ -125,7 +136,9 @@ impl Watcher {
         let mut rewritten = Vec::new();
         loop {
             match self.pass(&Request { leave_out: &leave_out, ..Request::now(Extent::Whole) }) {
-                Ok(Scanned::Updated(names)) if names.iter().any(|name| !leave_out.contains(name)) => {
+                Ok(Scanned::Updated(names))
+                    if names.iter().any(|name| !leave_out.contains(name)) =>
+                {
                     leave_out.extend(names.clone());
                     rewritten.extend(names);
                 }
@@ -158,11 +171,20 @@ impl Watcher {
                     return Err(error);
                 }
                 Ok(Scanned::Doubtful(_, error)) => error.into(),
-                Ok(Scanned::Updated(names)) if on_update == OnUpdate::Error => unrecorded(&names[0]).into(),
-                Ok(Scanned::Updated(_)) if !is_quiet && self.running.load(SeqCst) > 0 => return Ok(None),
+                Ok(Scanned::Updated(names)) if on_update == OnUpdate::Error => {
+                    unrecorded(&names[0]).into()
+                }
+                Ok(Scanned::Updated(_)) if !is_quiet && self.running.load(SeqCst) > 0 => {
+                    return Ok(None);
+                }
                 Ok(Scanned::Updated(mut names)) => {
                     names.extend(self.repair_others(names.clone())?);
-                    self.adopt(self.adapter.weights()?, &names, Claim::Untouched, Occasion::Update)?;
+                    self.adopt(
+                        self.adapter.weights()?,
+                        &names,
+                        Claim::Untouched,
+                        Occasion::Update,
+                    )?;
                     continue;
                 }
             };

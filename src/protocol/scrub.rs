@@ -10,7 +10,7 @@ use super::{Core, Protected};
 use crate::config::OnUpdate;
 use crate::error::Result;
 use crate::forks;
-use crate::guard::{Extent, GRACE, Guard, Pass, Request, Scrubber};
+use crate::guard::{GRACE, Guard, Pass, Request, Scrubber};
 
 impl Core {
     fn scrub(&self) -> Result<Duration> {
@@ -21,7 +21,7 @@ impl Core {
         }
         if watcher.call(Guard::take_scrub_alarm) {
             // A write may have stalled for any time, so what could be one is left to a forward.
-            let request = Request::now(Extent::Whole);
+            let request = Request::scrubbing();
             let is_fault = watcher.call(|guard| match guard.pass(&request, None)? {
                 Pass::Found(found) => guard.may_be_a_write(&found).map(|may| !may),
                 Pass::Made(_) => Ok(false),

@@ -89,7 +89,12 @@ impl Protected {
         if watcher.listing().is_err() {
             return Ok(());
         }
-        let is_left = watcher.adopt(watcher.adapter.weights()?, &update.written, *others, Occasion::Reload)?;
+        let is_left = watcher.adopt(
+            watcher.adapter.weights()?,
+            &update.written,
+            *others,
+            Occasion::Reload,
+        )?;
         if accepts_all {
             watcher.reseal()
         } else if is_left {
@@ -126,7 +131,7 @@ impl Watcher {
         loop {
             // Reloading is the way back from an undeclared update, so that must not block it.
             let listing = self.held_listing()?;
-            let changes = self.survey(&listing)?.map_or(Vec::new(), |(_, changes)| changes);
+            let changes = self.survey(&listing, false)?.map_or(Vec::new(), |(_, changes)| changes);
             let unagreed = self.notes.lock().unagreed.clone();
             let is_covered = changes.iter().all(|c| loads(&c.name) && c.kind != Kind::Removed)
                 && unagreed.as_ref().is_none_or(|change| loads(&change.tensor));
@@ -144,7 +149,8 @@ impl Watcher {
             match self.pass(&Request { leave_out: &leave_out, ..Request::now(Extent::Whole) }) {
                 Ok(Scanned::Interrupted) => {}
                 Ok(Scanned::Updated(names)) => {
-                    let is_refused = |name: &&String| is_strict && *scope != Scope::Any && !loads(name);
+                    let is_refused =
+                        |name: &&String| is_strict && *scope != Scope::Any && !loads(name);
                     if let Some(name) = names.iter().find(is_refused) {
                         return Err(unrecorded(name).into());
                     }

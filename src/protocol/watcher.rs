@@ -4,9 +4,12 @@ use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
 
+use smallvec::SmallVec;
+
 use super::adapter::{Adapter, Weights};
 use super::listing::{self, Change, Listing};
 use crate::config::Config;
+use crate::device::Stream;
 use crate::error::{Error, Result, WeightsChanged};
 use crate::forks::Lock;
 use crate::guard::{Adoption, Claim, Guard, Occasion};
@@ -56,7 +59,11 @@ pub(super) fn detached() -> Error {
 }
 
 impl Watcher {
-    pub fn new(adapter: Box<dyn Adapter>, mut config: Config, runtime: Arc<dyn Runtime>) -> Result<Self> {
+    pub fn new(
+        adapter: Box<dyn Adapter>,
+        mut config: Config,
+        runtime: Arc<dyn Runtime>,
+    ) -> Result<Self> {
         config.validate()?;
         let weights = adapter.weights()?;
         let unsaved = weights.tensors.iter().filter(|weight| !weight.saved);
@@ -113,7 +120,9 @@ impl Watcher {
     /// The listing, unless an update has it.
     pub fn held_listing(&self) -> Result<Arc<Listing>> {
         let updating = "the weights are being updated; finish updating(), or call reseal()";
-        Some(self.listing()?).filter(|l| l.hold.is_some()).ok_or_else(|| Error::Busy(updating.into()))
+        Some(self.listing()?)
+            .filter(|l| l.hold.is_some())
+            .ok_or_else(|| Error::Busy(updating.into()))
     }
 
     pub fn set_listing(&self, listing: Option<Listing>) {
@@ -124,6 +133,11 @@ impl Watcher {
     /// Takes `now` for the records of what is sealed.
     pub fn relist(&self, now: Weights) {
         self.set_listing(Some(Listing::new(now, self.config())));
+    }
+
+    /// The streams on which this thread's forwards run, if they are `wanted`.
+    pub fn streams(&self, listing: &Listing, wanted: bool) -> SmallVec<[Stream; 2]> {
+        listing.gpus.iter().filter(|_| wanted).filter_map(|&gpu| self.adapter.stream(gpu)).collect()
     }
 
     pub fn changes(&self, listing: &Listing, now: &Weights) -> Vec<Change> {
@@ -143,9 +157,14 @@ impl Watcher {
         let (mut written, mut possible) = (listing.written(&now), HashSet::new());
         let copied = if occasion == Occasion::Relocation { also } else { &[] };
         let unrecorded = now.tensors.iter().filter(|weight| weight.version.is_none());
-        possible.extend(unrecorded.map(|w| w.region.name()).filter(|_| occasion == Occasion::Reload));
+        possible
+            .extend(unrecorded.map(|w| w.region.name()).filter(|_| occasion == Occasion::Reload));
         for name in also {
-            let _ = if copied.is_empty() { written.insert(name) } else { written.remove(name.as_str()) };
+            let _ = if copied.is_empty() {
+                written.insert(name)
+            } else {
+                written.remove(name.as_str())
+            };
         }
         let bytes = |all: bool| -> usize {
             let counts = |name| all || written.contains(name);
@@ -160,9 +179,12 @@ impl Watcher {
             (_, true) => Claim::Possible,
             _ => others,
         };
+        let streams = &self.streams(&listing, occasion == Occasion::OwnWrite);
         let adopted = sealable(&now).and_then(|regions| {
             // SAFETY: as in `new`.
-            self.call(|guard| unsafe { guard.adopt(Adoption { regions, claim: &claim, copied, occasion }) })
+            self.call(|guard| unsafe {
+                guard.adopt(Adoption { regions, claim: &claim, copied, occasion, streams })
+            })
         });
         self.conclude(adopted, now)
     }
@@ -186,7 +208,8 @@ impl Watcher {
             self.call(|guard| guard.suspend(false))?;
             self.set_listing(Some(self.listing()?.released()));
         }
-        self.notes.lock().refused = sealed.as_ref().err().map(|error| Error::Busy(error.to_string()));
+        self.notes.lock().refused =
+            sealed.as_ref().err().map(|error| Error::Busy(error.to_string()));
         sealed
     }
 
@@ -222,7 +245,9 @@ impl Watcher {
     pub fn health(&self) -> Health {
         let health = self.guard.health();
         match &self.notes.lock().refused {
-            Some(error) => Health { state: Condition::Failed, reason: Some(error.to_string()), ..health },
+            Some(error) => {
+                Health { state: Condition::Failed, reason: Some(error.to_string()), ..health }
+            }
             None => health,
         }
     }
@@ -239,9 +264,9 @@ impl Notes {
 fn sealable(weights: &Weights) -> Result<Vec<crate::region::Region>> {
     let out_of_reach = weights.out_of_reach.iter().map(|(name, (reason, _))| (name, reason));
     match out_of_reach.chain(&weights.left_out).next() {
-        Some((name, reason)) if weights.tensors.is_empty() => Err(Error::Invalid(printable(&format!(
-            "nothing to guard: all is skipped ('{name}' {reason})"
-        )))),
+        Some((name, reason)) if weights.tensors.is_empty() => Err(Error::Invalid(printable(
+            &format!("nothing to guard: all is skipped ('{name}' {reason})"),
+        ))),
         _ => Ok(listing::regions(weights)),
     }
 }

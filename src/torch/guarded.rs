@@ -78,7 +78,13 @@ impl Guarded {
         let store = Store { variables: variables.clone(), config: config.clone(), is_script };
         let protected = Protected::new(store, config)?;
         let seats = (!is_script).then(|| Seats::new(network.workers()));
-        Ok(Self { protected, network: RwLock::new(network), variables, seats, shared_at: AtomicU64::new(0) })
+        Ok(Self {
+            protected,
+            network: RwLock::new(network),
+            variables,
+            seats,
+            shared_at: AtomicU64::new(0),
+        })
     }
 
     /// Scans and repairs the weights, then runs the module in evaluation mode, without gradients.

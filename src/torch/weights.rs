@@ -32,7 +32,10 @@ fn sorted(variables: &Mutex<Variables>) -> BTreeMap<String, Tensor> {
 }
 
 pub(crate) fn regions(store: &VarStore) -> Vec<Region> {
-    sorted(&store.variables_).iter().filter_map(|(name, tensor)| region(name, tensor).ok()).collect()
+    sorted(&store.variables_)
+        .iter()
+        .filter_map(|(name, tensor)| region(name, tensor).ok())
+        .collect()
 }
 
 // SAFETY: the hold has a view of each tensor that is guarded, and tch lends no reference to their
@@ -60,7 +63,11 @@ unsafe impl Adapter for Store {
             }
             let is_buffer = !self.is_script && !trained.contains(&region.address);
             let own_writes = if is_buffer { OwnWrites::Expected } else { OwnWrites::Possible };
-            weights.push(Weight { version: version.map(|v| v as u32), own_writes, ..Weight::new(region) });
+            weights.push(Weight {
+                version: version.map(|v| v as u32),
+                own_writes,
+                ..Weight::new(region)
+            });
         }
         if self.is_script {
             let reason = "holds buffers, such as BatchNorm's running statistics, which tch cannot \
@@ -79,14 +86,19 @@ unsafe impl Adapter for Store {
 
     fn relocate(&self, name: &str) -> Result<bool> {
         let tensors = sorted(&lock(&self.variables));
-        let Some(old) = tensors.get(name).map(Tensor::f_data).transpose()? else { return Ok(false) };
+        let Some(old) = tensors.get(name).map(Tensor::f_data).transpose()? else {
+            return Ok(false);
+        };
         let is_tied = |tensor: &&Tensor| tensor.f_is_set_to(&old).unwrap_or(false);
         let mut new = old.f_empty_like()?;
         if new.stride() != old.stride() {
             return Ok(false);
         }
         new.f_copy_(&old)?;
-        tensors.values().filter(is_tied).try_for_each(|tensor| tensor.shallow_clone().f_set_data(&new))?;
+        tensors
+            .values()
+            .filter(is_tied)
+            .try_for_each(|tensor| tensor.shallow_clone().f_set_data(&new))?;
         std::mem::forget(old);
         Ok(true)
     }
@@ -104,7 +116,8 @@ fn region(name: &str, tensor: &Tensor) -> Result<Region, &'static str> {
         tch::Device::Cuda(ordinal) => Device::Cuda(ordinal),
         _ => return Err("is on neither the CPU nor a CUDA device"),
     };
-    let (dtype, parts) = element(tensor.f_kind().map_err(|_| "has a dtype that tch does not know")?)?;
+    let (dtype, parts) =
+        element(tensor.f_kind().map_err(|_| "has a dtype that tch does not know")?)?;
     let axes = tensor.size().into_iter().zip(strides);
     let axes = axes.map(|(size, stride)| (size as usize, stride as usize * parts));
     Ok(Region::strided(name, address.cast(), axes.chain([(parts, 1)]), dtype).on(device))
@@ -159,7 +172,8 @@ struct Sealed {
 impl Hold for Watch {
     fn is_current(&self) -> bool {
         let tensors: &HashMap<_, _> = &lock(&self.variables).named_variables;
-        let is_there = |sealed: &Sealed| tensors.get(&sealed.name).is_some_and(|now| sealed.is(now));
+        let is_there =
+            |sealed: &Sealed| tensors.get(&sealed.name).is_some_and(|now| sealed.is(now));
         tensors.len() == self.count && lock(&self.sealed).iter().all(is_there)
     }
 

@@ -24,7 +24,8 @@ struct Listed {
 
 impl Engine {
     fn new(target: Target, values: &Values) -> Self {
-        let memory = values.each_ref().map(|bits| Arc::new(Memory::new(target, bytemuck::cast_slice(bits))));
+        let memory =
+            values.each_ref().map(|bits| Arc::new(Memory::new(target, bytemuck::cast_slice(bits))));
         Self { target, memory: Arc::new(Mutex::new(memory)), versions: Arc::default() }
     }
 
@@ -37,7 +38,8 @@ impl Engine {
 impl Hold for Listed {
     fn is_current(&self) -> bool {
         let now = self.engine.list();
-        now.versions == self.versions && now.memory.iter().zip(&self.memory).all(|(a, b)| Arc::ptr_eq(a, b))
+        now.versions == self.versions
+            && now.memory.iter().zip(&self.memory).all(|(a, b)| Arc::ptr_eq(a, b))
     }
 }
 
@@ -46,9 +48,11 @@ unsafe impl Adapter for Engine {
     fn weights(&self) -> Result<Weights> {
         let listed = self.list();
         let weight = |(tensor, memory): (usize, &Arc<Memory>)| {
-            let mut weight = Weight::new(memory.region(NAMES[tensor], 0, &[(memory.len() / 4, 1)], DType::F32));
+            let mut weight =
+                Weight::new(memory.region(NAMES[tensor], 0, &[(memory.len() / 4, 1)], DType::F32));
             weight.version = Some(listed.versions[tensor]);
-            weight.own_writes = if NAMES[tensor] == "cache" { OwnWrites::Expected } else { OwnWrites::Possible };
+            weight.own_writes =
+                if NAMES[tensor] == "cache" { OwnWrites::Expected } else { OwnWrites::Possible };
             weight
         };
         Ok(Weights::new(listed.memory.iter().enumerate().map(weight).collect(), listed))
@@ -131,7 +135,10 @@ fn maker(target: Target) -> impl Fn(&Values, Hook, Config) -> Box<dyn Subject> {
 }
 
 fn small_engine(target: Target) -> Engine {
-    Engine::new(target, &std::array::from_fn(|_| (0..1000).map(|i| (i as f32).sin().to_bits()).collect()))
+    Engine::new(
+        target,
+        &std::array::from_fn(|_| (0..1000).map(|i| (i as f32).sin().to_bits()).collect()),
+    )
 }
 
 #[test]
@@ -178,7 +185,8 @@ fn a_share_under_the_minimum_is_refused() {
     let target = tuned_targets().next().unwrap();
     let memory = Memory::new(target, &[1; 4000]);
     let regions = [("f", 0, DType::F32), ("i", 2000, DType::I32)];
-    let regions = regions.map(|(name, offset, dtype)| memory.region(name, offset, &[(500, 1)], dtype));
+    let regions =
+        regions.map(|(name, offset, dtype)| memory.region(name, offset, &[(500, 1)], dtype));
     let config = Config::default().policy(bitmend::Policy::ZScore);
     // SAFETY: the memory outlives each guard.
     let guard = |config| unsafe { bitmend::Guard::new(regions.to_vec(), config) };

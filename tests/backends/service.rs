@@ -137,6 +137,7 @@ fn the_scrubber_repairs_an_idle_model_and_logs_what_it_cannot() {
         // SAFETY: the regions are those that the guard had.
         unsafe { guard.finish_update(update, model.regions.clone()) }.unwrap();
         assert!(!model.is_intact() && guard.scan(true).unwrap().clean);
+        assert_eq!(lines.try_recv(), Ok("suspect"));
 
         model.memory.write(0, &noise(12 * TILE, 1));
         assert_eq!(lines.recv_timeout(PATIENCE), Ok("unrecoverable"));

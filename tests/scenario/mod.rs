@@ -78,9 +78,13 @@ impl Run {
                 ("backup", "copy") => config.backup(true),
                 ("backup", "file") => {
                     let view = |bits: &'_ Vec<u32>| bytemuck::cast_slice::<_, u8>(bits).to_vec();
-                    let (path, bytes) = (folder.path().join("m.safetensors"), first.each_ref().map(view));
-                    let views = bytes.iter().map(|b| TensorView::new(Dtype::F32, vec![b.len() / 4], b).unwrap());
-                    safetensors::serialize_to_file(NAMES.into_iter().zip(views), &None, &path).unwrap();
+                    let (path, bytes) =
+                        (folder.path().join("m.safetensors"), first.each_ref().map(view));
+                    let views = bytes
+                        .iter()
+                        .map(|b| TensorView::new(Dtype::F32, vec![b.len() / 4], b).unwrap());
+                    safetensors::serialize_to_file(NAMES.into_iter().zip(views), &None, &path)
+                        .unwrap();
                     config.backup(path)
                 }
                 _ => panic!("unknown option {option}"),
@@ -124,7 +128,8 @@ impl Run {
 
     pub fn write(&mut self, how: &str, what: &str, tensor: usize) -> Result<()> {
         // `one` lies in what `ruin` covers.
-        let (subject, one, other) = (&*self.subject, COUNTS[tensor] / 8, weights(&mut self.rng, tensor));
+        let (subject, one, other) =
+            (&*self.subject, COUNTS[tensor] / 8, weights(&mut self.rng, tensor));
         let change = |old: Vec<u32>| match what {
             "load" => other.clone(),
             "restore" => self.first[tensor].clone(),
@@ -159,7 +164,9 @@ impl Run {
             Ok(answer) if answer == self.written => "serve".into(),
             Ok(answer) if answer == self.first => "old".into(),
             Ok(_) => "any".into(),
-            Err(Error::Integrity(error)) => if error.retryable { "retry" } else { "damaged" }.into(),
+            Err(Error::Integrity(error)) => {
+                if error.retryable { "retry" } else { "damaged" }.into()
+            }
             Err(Error::WeightsChanged(_)) => "changed".into(),
             Err(error) => error.to_string(),
         }
@@ -192,7 +199,9 @@ impl Run {
         self.beside_servers(check, || {
             for version in versions.iter().cycle().skip(1).take(10) {
                 thread::sleep(Duration::from_millis(5));
-                subject.updating(&|| (0..3).for_each(|t| subject.write(t, 0, &version[t], true))).unwrap();
+                subject
+                    .updating(&|| (0..3).for_each(|t| subject.write(t, 0, &version[t], true)))
+                    .unwrap();
             }
         });
     }

@@ -22,7 +22,8 @@ pub fn check(make: Make<'_>, seed: u64, steps: usize, is_gpu: bool) {
     let (is_strict, has_backup) = (rng.random_bool(0.5), rng.random_bool(0.3));
     let on_update = if is_strict { "on_update=error" } else { "on_update=reseal" };
     let options = format!("{on_update} {}", if has_backup { "backup=copy" } else { "" });
-    let (mut run, mut fates, mut story) = (Run::new(make, &options, seed), [Fate::default(); 3], options);
+    let (mut run, mut fates, mut story) =
+        (Run::new(make, &options, seed), [Fate::default(); 3], options);
     for _ in 0..steps {
         let tensor = *[0, 0, 1, 2].choose(rng).unwrap();
         let Fate { lost, struck, recorded, hidden } = fates[tensor];
@@ -31,9 +32,10 @@ pub fn check(make: Make<'_>, seed: u64, steps: usize, is_gpu: bool) {
         let what = *["load", "add", "one", "move"].choose(rng).unwrap();
         // A fault and an undeclared write that meet in one tensor unseen cannot be told apart.
         let is_plain = !(struck || recorded || hidden);
-        let mut operation = *["flip", "ruin", "record", "hide", "declare", "declare", "reseal", "serve", "serve"]
-            .choose(rng)
-            .unwrap();
+        let mut operation =
+            *["flip", "ruin", "record", "hide", "declare", "declare", "reseal", "serve", "serve"]
+                .choose(rng)
+                .unwrap();
         story += &format!(", {operation} {what} {tensor}");
         match operation {
             "flip" if is_plain && !lost => {

@@ -18,8 +18,8 @@ use smallvec::SmallVec;
 
 use self::store::{Store, Tile};
 use super::{Backend, Findings, Layout, Lost};
-use crate::code::{Check, Keys, TILE_BYTES};
 use crate::choices::Policy;
+use crate::code::{Check, Keys, TILE_BYTES};
 use crate::error::Result;
 use crate::stats::{self, Bounds, Float, Summary};
 

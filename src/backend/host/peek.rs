@@ -7,8 +7,8 @@ use std::ops::Range;
 
 use super::{Host, Kernels};
 use crate::backend::{Findings, Lost};
-use crate::code::TILE_BYTES;
 use crate::choices::Policy;
+use crate::code::TILE_BYTES;
 use crate::error::Result;
 
 impl<K: Kernels> Host<K> {
@@ -23,7 +23,8 @@ impl<K: Kernels> Host<K> {
                 None => bytes.copy_from_slice(tile.bytes()),
             }
             if self.policy == Policy::Exact {
-                let (digest, code) = (self.digest(&keys, tile, bytes), self.store.code(tile.number));
+                let (digest, code) =
+                    (self.digest(&keys, tile, bytes), self.store.code(tile.number));
                 if (code.digest, code.spare) != (digest, keys.spare(digest, &code.check)) {
                     dirty.insert(tile.number, digest);
                 }

@@ -11,8 +11,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::backend::Layout;
 use crate::backend::check_data::Code;
 use crate::backend::tables::{CODE_WORDS, COPIES, Descriptor, Format, Record, vote};
-use crate::code::{Check, Keys, TILE_BYTES};
 use crate::choices::Policy;
+use crate::code::{Check, Keys, TILE_BYTES};
 use crate::dtype::little_endian;
 use crate::stats::Bounds;
 

@@ -136,8 +136,13 @@ mod sources {
             let mut settings = Self::parse_pairs(pairs, file)?;
             let model = settings.model.iter_mut().filter(|model| !is_built_in(model));
             let others = [&mut settings.weights, &mut settings.data, &mut settings.output];
-            let is_path = |name: &&mut std::path::PathBuf| matches!(Backup::named(name), Backup::Checkpoint(_));
-            for path in model.chain(settings.backup.iter_mut().filter(is_path)).chain(others.into_iter().flatten()) {
+            let is_path = |name: &&mut std::path::PathBuf| {
+                matches!(Backup::named(name), Backup::Checkpoint(_))
+            };
+            for path in model
+                .chain(settings.backup.iter_mut().filter(is_path))
+                .chain(others.into_iter().flatten())
+            {
                 *path = file.parent().unwrap_or(Path::new("")).join(&path);
             }
             Ok(settings)

@@ -79,7 +79,8 @@ impl OwnCopy {
         };
         let (old, mut waiting) = (std::mem::take(&mut stored.places), 0);
         for (number, Shard { layout, .. }) in shards.iter().enumerate() {
-            let mut tiles = BTreeSet::from_iter(changed.into_iter().flat_map(|all| all[number].clone()));
+            let mut tiles =
+                BTreeSet::from_iter(changed.into_iter().flat_map(|all| all[number].clone()));
             for span in &layout.spans {
                 let (key, len) = (key(layout.device, &span.addresses), span.addresses.len());
                 let place = old.get(&key).copied().unwrap_or_else(|| {
@@ -92,7 +93,9 @@ impl OwnCopy {
             for tiles in batches(layout, tiles.into_iter()) {
                 let mut bytes = buffer(layout, &tiles);
                 // SAFETY: the batch lies in a span, and whoever uses a shard vouches for those.
-                unsafe { memory::read_now(layout.device, addresses(layout, &tiles).start, &mut bytes)? };
+                unsafe {
+                    memory::read_now(layout.device, addresses(layout, &tiles).start, &mut bytes)?
+                };
                 waiting += bytes.len();
                 let mut written = write_at(&stored.file, stored.place(layout, &tiles), &bytes);
                 if waiting >= FLUSH_BYTES {
@@ -156,7 +159,12 @@ fn uncache(_file: &File) {
     #[cfg(target_os = "linux")]
     // SAFETY: it is advice about a file that is open.
     unsafe {
-        libc::posix_fadvise(std::os::fd::AsRawFd::as_raw_fd(_file), 0, 0, libc::POSIX_FADV_DONTNEED);
+        libc::posix_fadvise(
+            std::os::fd::AsRawFd::as_raw_fd(_file),
+            0,
+            0,
+            libc::POSIX_FADV_DONTNEED,
+        );
     }
 }
 

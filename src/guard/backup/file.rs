@@ -37,7 +37,12 @@ impl Source {
     pub fn new(path: &Path) -> Result<Self> {
         let path = std::path::absolute(path).map_err(|error| Error::file(path, error))?;
         std::fs::metadata(&path).map_err(|error| Error::file(&path, error))?;
-        Ok(Self { path, renamed: BTreeMap::new(), missing: BTreeSet::new(), known: BTreeSet::new() })
+        Ok(Self {
+            path,
+            renamed: BTreeMap::new(),
+            missing: BTreeSet::new(),
+            known: BTreeSet::new(),
+        })
     }
 
     pub fn open(&self) -> Result<Open<'_>> {
@@ -67,7 +72,8 @@ impl Source {
             };
             // A cache that each forward rewrites is not looked for each time.
             if changed.is_some_and(|changed| 2 * changed[number].len() < layout.tiles) {
-                groups.retain(|&group| layout.regions_of(group).any(|r| !missing.contains(&r.name)));
+                groups
+                    .retain(|&group| layout.regions_of(group).any(|r| !missing.contains(&r.name)));
             }
             let is_renamed = |name: &str| changed.is_some() && !self.known.contains(&hash(name));
             groups.extend(layout.groups_of(is_renamed));
@@ -130,7 +136,9 @@ impl Open<'_> {
         let regions = layout.regions_of(layout.tile(tiles.start).0.group);
         let pairs: Vec<_> = regions.clone().filter_map(|region| self.behind(region)).collect();
         match regions.clone().next().filter(|_| pairs.is_empty()) {
-            Some(region) => Err(Error::file(&self.source.path, format!("it has no {}", region.name))),
+            Some(region) => {
+                Err(Error::file(&self.source.path, format!("it has no {}", region.name)))
+            }
             None => self.fill(&pairs, addresses(layout, &tiles), bytes),
         }
     }
@@ -179,7 +187,9 @@ impl Open<'_> {
             best = (self.score(shard, tiles(), &known, config)?, known);
         }
         let largest = regions.max_by_key(|region| region.count());
-        for (region, tensor) in largest.iter().flat_map(|&r| self.checkpoint.tensors.iter().map(move |t| (r, t))) {
+        for (region, tensor) in
+            largest.iter().flat_map(|&r| self.checkpoint.tensors.iter().map(move |t| (r, t)))
+        {
             if best.0 == all {
                 break;
             }

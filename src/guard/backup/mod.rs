@@ -71,7 +71,12 @@ impl Backup {
     }
 
     /// Restores what it can of `findings.lost`, and takes that out of it. Returns false if nothing.
-    pub fn heal(&mut self, shard: &mut Shard, findings: &mut Findings, config: &Config) -> Result<bool> {
+    pub fn heal(
+        &mut self,
+        shard: &mut Shard,
+        findings: &mut Findings,
+        config: &Config,
+    ) -> Result<bool> {
         let layout = shard.layout.clone();
         let lost = findings.lost.range(..layout.tiles).map(|(&tile, _)| tile);
         let lost: Vec<usize> = lost.filter(|&tile| layout.tile(tile).0.writable).collect();
@@ -81,7 +86,8 @@ impl Backup {
         let (mut healed, mut problem) = (Vec::new(), None);
         let mut restore = |supply: Supply<'_>, path: &std::path::Path| -> Result<()> {
             for tiles in batches(&layout, lost.iter().copied()) {
-                let (start, mut bytes) = (layout.tile(tiles.start).1.start, buffer(&layout, &tiles));
+                let (start, mut bytes) =
+                    (layout.tile(tiles.start).1.start, buffer(&layout, &tiles));
                 if let Err(error) = supply(tiles.clone(), &mut bytes) {
                     problem.get_or_insert(error);
                     continue;
@@ -92,7 +98,12 @@ impl Backup {
                 }
                 for run in ranges(confirmed) {
                     let (first, last) = (layout.tile(run.start).1, layout.tile(run.end - 1).1);
-                    write(&layout, run.start, &bytes[first.start - start..last.end - start], findings)?;
+                    write(
+                        &layout,
+                        run.start,
+                        &bytes[first.start - start..last.end - start],
+                        findings,
+                    )?;
                     healed.extend(run);
                 }
             }
@@ -100,7 +111,9 @@ impl Backup {
         };
         match &self.kind {
             Kind::Checkpoint(source) => match source.open() {
-                Ok(open) => restore(&|tiles, bytes| open.read(&layout, tiles, bytes), &source.path)?,
+                Ok(open) => {
+                    restore(&|tiles, bytes| open.read(&layout, tiles, bytes), &source.path)?
+                }
                 Err(error) => problem = Some(error),
             },
             Kind::Copy(copy) => {
@@ -126,7 +139,11 @@ fn batches(layout: &Layout, tiles: impl Iterator<Item = usize>) -> Vec<Range<usi
     let mut batches: Vec<Range<usize>> = Vec::new();
     for tile in tiles {
         match batches.last_mut() {
-            Some(last) if last.end == tile && last.len() < BATCH && layout.tile(tile).0.first_tile != tile => {
+            Some(last)
+                if last.end == tile
+                    && last.len() < BATCH
+                    && layout.tile(tile).0.first_tile != tile =>
+            {
                 last.end += 1;
             }
             _ => batches.push(tile..tile + 1),
@@ -145,12 +162,19 @@ fn buffer(layout: &Layout, tiles: &Range<usize>) -> Vec<u8> {
 }
 
 /// The tiles of a batch for which `bytes` are what was sealed.
-fn confirm(shard: &Shard, tiles: Range<usize>, bytes: &[u8], config: &Config) -> Result<Vec<usize>> {
+fn confirm(
+    shard: &Shard,
+    tiles: Range<usize>,
+    bytes: &[u8],
+    config: &Config,
+) -> Result<Vec<usize>> {
     let check_data = shard.check_data(config);
     let keys = Keys::new(check_data.seed()?.ok_or_else(|| shard.layout.tables_lost())?);
-    let (codes, parts) = (check_data.codes(tiles.clone())?, Vec::from_iter(bytes.chunks(TILE_BYTES)));
+    let (codes, parts) =
+        (check_data.codes(tiles.clone())?, Vec::from_iter(bytes.chunks(TILE_BYTES)));
     let first = tiles.start;
-    let fits = parallel::map(parts.len(), |n| codes[n].confirms(&keys, keys.digest(first + n, parts[n])));
+    let fits =
+        parallel::map(parts.len(), |n| codes[n].confirms(&keys, keys.digest(first + n, parts[n])));
     Ok(tiles.filter(|tile| fits[tile - first]).collect())
 }
 

@@ -63,7 +63,7 @@ fn a_clean_forward_costs_the_same_few_calls_for_1_tensor_and_for_1000() {
 }
 
 #[test]
-fn a_repair_costs_no_launch_and_no_allocation_more() {
+fn a_repair_costs_one_launch_to_see_that_it_has_held_and_no_allocation() {
     let Some((target, gpu, double)) = own_double() else { return };
     let (model, stream) = (Model::f32(target, &[20_000]), gpu.stream().stream());
     let guard = model.guard(Config::default());
@@ -73,7 +73,7 @@ fn a_repair_costs_no_launch_and_no_allocation_more() {
     let count = |name| count(&calls, name);
     assert_eq!(
         (count("cuLaunchKernel"), count("cuMemAlloc"), count("cuCtxSynchronize")),
-        (2, 0, 0)
+        (3, 0, 0)
     );
     assert_eq!(double.trace(|| forward(&guard, stream).unwrap()).1.len(), 5);
 }
@@ -243,7 +243,11 @@ fn the_parity_takes_as_many_calls_for_five_tiles_as_for_one() {
         assert!(model.is_intact());
         calls
     });
-    assert_eq!(count(&five, "cuLaunchKernel"), 4, "scan, repair, stripes and rebuild");
+    assert_eq!(
+        count(&five, "cuLaunchKernel"),
+        7,
+        "scan, repair, stripes, rebuild; 3 to read again"
+    );
     assert_eq!(one, five);
 }
 
