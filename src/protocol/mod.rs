@@ -101,10 +101,13 @@ impl Protected {
     pub fn reconfigure(&self, adapter: impl Adapter + 'static, config: Config) -> Result<()> {
         let (_own, old) = (self.core.gate.enter(Right::Own)?, self.core.watcher());
         let pending = old.scan(&Request::now(Extent::Whole), true, old.config().on_update)?;
-        if let Some(damaged) = pending.map(|p| p.report.damaged).filter(|damaged| !damaged.is_empty()) {
+        if let Some(damaged) =
+            pending.map(|p| p.report.damaged).filter(|damaged| !damaged.is_empty())
+        {
             return Err(IntegrityError::new(Cause::BeyondRepair, damaged).into());
         }
-        let new = Watcher::new(Box::new(adapter), self.core.news.connect(config), old.runtime.clone())?;
+        let new =
+            Watcher::new(Box::new(adapter), self.core.news.connect(config), old.runtime.clone())?;
         new.epoch.store(old.epoch.load(SeqCst) + 1, SeqCst);
         *self.core.watcher.lock() = Arc::new(new);
         old.detach();
@@ -113,27 +116,27 @@ impl Protected {
 
     /// Does now what a forward does first; see [`Guard::scan`].
     pub fn scan(&self, repair: bool) -> Result<Report> {
-        self.scan_tiles(repair.then_some(Extent::Share))
+        self.scan_tiles(repair.then(|| Request::now(Extent::Share)))
     }
 
     /// For bindings: repairs all that can be, ahead of a copy of the weights, and fails if damage
     /// would be copied. An update is no damage, whether it is declared or not.
     #[doc(hidden)]
     pub fn before_copy(&self) -> Result<()> {
-        match self.scan_tiles(Some(Extent::Whole)) {
+        match self.scan_tiles(Some(Request { is_counted: false, ..Request::now(Extent::Whole) })) {
             Ok(_) | Err(Error::WeightsChanged(_) | Error::Busy(_)) => Ok(()),
             Err(error) => Err(error),
         }
     }
 
-    /// Repairs these tiles, or with `None` only looks at all.
-    fn scan_tiles(&self, extent: Option<Extent>) -> Result<Report> {
+    /// Makes this pass, or with `None` only looks.
+    fn scan_tiles(&self, request: Option<Request<'_>>) -> Result<Report> {
         self.in_turn(|watcher, is_quiet| {
-            let Some(extent) = extent else {
+            let Some(request) = &request else {
                 let is_settled = watcher.settle(Moment::Looking, is_quiet)? != Settled::NotYet;
                 return is_settled.then(|| watcher.call(|guard| guard.scan(false))).transpose();
             };
-            let pending = watcher.scan(&Request::now(extent), is_quiet, watcher.config().on_update)?;
+            let pending = watcher.scan(request, is_quiet, watcher.config().on_update)?;
             pending.map(|pending| watcher.confirm(&pending).map(|()| pending.report)).transpose()
         })
     }
@@ -145,7 +148,9 @@ impl Protected {
                 return Ok(None);
             }
             let polled = watcher.call(Guard::poll);
-            if watcher.notes.lock().refused.is_some() || polled.is_err() && watcher.call(Guard::is_wary) {
+            if watcher.notes.lock().refused.is_some()
+                || polled.is_err() && watcher.call(Guard::is_wary)
+            {
                 // Only a scan can tell whether that change is still there, and what it is.
                 watcher.scan(&Request::now(Extent::Whole), true, watcher.config().on_update)?;
             }
