@@ -79,7 +79,7 @@ impl Folder {
         let mut command = Command::new("sh");
         command.args([
             "-c",
-            &format!("{limits}; exec \"$0\" {args}"),
+            &format!("{limits}; exec \"$0\" {args} \"$@\""),
             env!("CARGO_BIN_EXE_bitmend"),
         ]);
         command.current_dir(&self.0);
