@@ -10,10 +10,11 @@ use crate::dtype::little_endian;
 use crate::stats::{Bounds, Float};
 
 const LINE: usize = 64;
-/// A hardware prefetcher stops at each page boundary. Asking this far ahead carries reads across:
-/// into the second-level cache for one tile, and into the first for tiles read side by side.
+/// A hardware prefetcher stops at each page boundary. Asking for the same line of the tile that will
+/// be read next carries reads across, into the second-level cache.
 const FAR_BYTES: usize = TILE_BYTES;
-const NEAR_BYTES: usize = 1024;
+/// Tiles that are read side by side are also brought from there into the first level, this far ahead.
+const NEAR_BYTES: usize = 512;
 
 #[inline(always)]
 fn prefetch(line: &[u8; LINE]) {
@@ -116,6 +117,7 @@ pub(super) unsafe fn weigh_abreast<S: Sums>(keys: &Keys, tiles: Abreast) -> [u64
         for (number, &keys) in keys.words.as_chunks().0.iter().enumerate() {
             for stream in 0..STREAMS {
                 let line: &[u8; LINE] = &tiles[stream].as_chunks().0[number];
+                fetch::<false>(line.as_ptr().wrapping_add(STREAMS * FAR_BYTES));
                 fetch::<true>(line.as_ptr().wrapping_add(NEAR_BYTES));
                 sums[stream] = sums[stream].add(line, &keys);
             }
