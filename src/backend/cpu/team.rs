@@ -34,11 +34,17 @@ impl Team {
     pub fn share(&self, count: usize, job: &(dyn Fn(usize) + Sync)) {
         // Waking threads costs about as much as this many jobs.
         const WORTH_WAKING: usize = 4;
+        const LONGEST_RUN: usize = 8;
+        const RUNS_LEFT: usize = 16;
         let next = AtomicUsize::new(0);
+        // A job prefetches the start of the next, so a thread takes several in a row. It takes fewer
+        // towards the end, so that all finish together.
+        let end_of_run = |first: usize| first + ((count - first) / RUNS_LEFT).clamp(1, LONGEST_RUN);
+        let take = |first: usize| (first < count).then(|| end_of_run(first));
         let work = || {
-            std::iter::repeat_with(|| next.fetch_add(1, Relaxed))
-                .take_while(|&i| i < count)
-                .for_each(job);
+            while let Ok(first) = next.fetch_update(Relaxed, Relaxed, take) {
+                (first..end_of_run(first)).for_each(job);
+            }
         };
         match self {
             _ if count < WORTH_WAKING || forked() => work(),
