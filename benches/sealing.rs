@@ -1,5 +1,5 @@
-//! What sealing a model in memory, and reporting it ruined, cost in clean scans. All is processor
-//! time, summed over the threads. It runs on Unix.
+//! What a clean scan costs in bare reads, and what sealing a model in memory and reporting it ruined
+//! cost in clean scans. All is processor time, summed over the threads. It runs on Unix.
 //!
 //!     scripts/bench-checkpoints memory
 //!     cargo bench --bench sealing -- model.safetensors
@@ -14,6 +14,9 @@ use safetensors::{Dtype, SafeTensors};
 const ROUNDS: usize = 11;
 /// A scan is short, so each round takes the mean of this many.
 const SCANS: usize = 10;
+const SMALL_TENSORS: usize = 10_000;
+
+type Tensor = (String, Dtype, Vec<u8>);
 
 fn processor_seconds<T>(work: impl FnOnce() -> T) -> (f64, T) {
     let now = || {
@@ -27,11 +30,8 @@ fn processor_seconds<T>(work: impl FnOnce() -> T) -> (f64, T) {
 }
 
 /// The seconds of a bare read, a clean scan, sealing, and the scan that finds all weights lost.
-fn round(file: &SafeTensors, rng: &mut ChaCha8Rng) -> [f64; 4] {
-    let mut tensors: Vec<_> = (file.tensors().into_iter())
-        .map(|(name, view)| (name, view.dtype(), view.data().to_vec()))
-        .collect();
-    let region = |(name, dtype, bytes): &mut (String, Dtype, Vec<u8>)| {
+fn round(mut tensors: Vec<Tensor>, rng: &mut ChaCha8Rng) -> [f64; 4] {
+    let region = |(name, dtype, bytes): &mut Tensor| {
         let dtype = match dtype {
             Dtype::F32 => DType::F32,
             Dtype::F16 => DType::F16,
@@ -55,28 +55,53 @@ fn round(file: &SafeTensors, rng: &mut ChaCha8Rng) -> [f64; 4] {
     [read / SCANS as f64, scan / SCANS as f64, seal, ruined]
 }
 
-fn main() {
-    let is_path = |argument: &OsString| !argument.as_encoded_bytes().starts_with(b"--");
-    let Some(path) = std::env::args_os().skip(1).find(is_path) else {
-        return println!("SKIPPED: this benchmark needs the path of a safetensors file");
-    };
-    let (bytes, mut rng) = (std::fs::read(path).unwrap(), ChaCha8Rng::seed_from_u64(0));
-    let file = SafeTensors::deserialize(&bytes).unwrap();
-    let rounds: Vec<_> = (0..ROUNDS).map(|_| round(&file, &mut rng)).collect();
+/// The bytes of the tensors that have the largest one's type, cut into many equal ones.
+fn cut_small(tensors: &[Tensor]) -> Vec<Tensor> {
+    let dtype = tensors.iter().max_by_key(|t| t.2.len()).expect("the file has a tensor").1;
+    let bytes: Vec<u8> =
+        tensors.iter().filter(|t| t.1 == dtype).flat_map(|t| &t.2).copied().collect();
+    let pieces = bytes.chunks_exact(bytes.len() / SMALL_TENSORS / 8 * 8).take(SMALL_TENSORS);
+    pieces.zip(0..).map(|(piece, number)| (format!("t{number}"), dtype, piece.to_vec())).collect()
+}
+
+/// The name of each case after the bare read, its unit, the case that is that unit, and its target.
+const CASES: [(&str, &str, usize, f64); 3] = [
+    ("clean scan", "bare reads", 0, 1.1),
+    ("sealing", "clean scans", 1, 30.0),
+    ("reporting all weights lost", "clean scans", 1, 40.0),
+];
+
+/// Prints the first `cases` of [`CASES`].
+fn measure(tensors: &[Tensor], cases: usize) {
+    let mut rng = ChaCha8Rng::seed_from_u64(0);
+    let rounds: Vec<_> = (0..ROUNDS).map(|_| round(tensors.to_vec(), &mut rng)).collect();
     let median = |value: &dyn Fn(&[f64; 4]) -> f64| {
         let mut values: Vec<f64> = rounds.iter().map(value).collect();
         values.sort_by(f64::total_cmp);
         values[ROUNDS / 2]
     };
-    let cpu = internals::cpu_summary();
-    println!("{}, {}; medians of processor time", cpu.isa, cpu.threads);
-    for (name, case, unit, base, target) in [
-        ("clean scan", 1, "bare reads", 0, 1.1),
-        ("sealing", 2, "clean scans", 1, 30.0),
-        ("reporting all weights lost", 3, "clean scans", 1, 40.0),
-    ] {
+    println!("{} tensors:", tensors.len());
+    for (&(name, unit, base, target), case) in CASES[..cases].iter().zip(1..) {
         let (time, ratio) = (median(&|r| 1e3 * r[case]), median(&|r| r[case] / r[base]));
         let verdict = if ratio <= target { "met" } else { "MISSED" };
-        println!("{name:28}{time:8.1} ms{ratio:8.2} {unit:12} target {target}: {verdict}");
+        println!("  {name:28}{time:8.1} ms{ratio:8.2} {unit:12} target {target}: {verdict}");
     }
+}
+
+fn main() {
+    let is_path = |argument: &OsString| !argument.as_encoded_bytes().starts_with(b"--");
+    let Some(path) = std::env::args_os().skip(1).find(is_path) else {
+        return println!("SKIPPED: this benchmark needs the path of a safetensors file");
+    };
+    let bytes = std::fs::read(path).unwrap();
+    let mut tensors: Vec<Tensor> =
+        (SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter())
+            .map(|(name, view)| (name, view.dtype(), view.data().to_vec()))
+            .collect();
+    // The library gives them in a new order on each run.
+    tensors.sort_by(|a, b| a.0.cmp(&b.0));
+    let cpu = internals::cpu_summary();
+    println!("{}, {}; medians of processor time", cpu.isa, cpu.threads);
+    measure(&tensors, CASES.len());
+    measure(&cut_small(&tensors), 1);
 }
