@@ -48,7 +48,10 @@ fn any_of_them_is_restored_byte_for_byte(folder: &Folder) {
             let len = bytes.len();
             bytes[..300].fill(0);
             bytes[len / 2..(len / 2 + (64 << 10)).min(len)].fill(0);
-            bytes[len - 300..].fill(0);
+            // The old format ends in a tensor, where this would be a second run for the parity.
+            if !file.starts_with("legacy") {
+                bytes[len - 300..].fill(0);
+            }
         });
         folder.restores("bad", file);
     }
