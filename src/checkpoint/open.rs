@@ -131,10 +131,15 @@ impl Checkpoint {
             if !format::is_named_as_weights(name.as_ref()) {
                 checkpoint.unparsed.remove(&name);
             }
-            // A download often has the index of a format whose shards were left out on purpose.
-            let mut named = shards.values().chain(external.iter().map(|tensor| &tensor.file));
-            if let Some(absent) = named.find(|file| find(file).is_none()) {
+            let named = || shards.values().chain(external.iter().map(|tensor| &tensor.file));
+            if let Some(absent) = named().find(|file| find(file).is_none()) {
                 let reason = format!("it names {}, which is not in the folder", brief(absent));
+                // A download often has the index of a format that was left out on purpose. One with
+                // only some of the files was cut short.
+                if named().any(|file| find(file).is_some()) {
+                    let path = &checkpoint.parts[number].input.path;
+                    return Err(Error::file(path, format!("{reason}; finish the download")));
+                }
                 checkpoint.unparsed.insert(name.clone(), reason);
             }
             for tensor in external {

@@ -22,7 +22,7 @@ pub(super) use self::container::MAGIC;
 pub(crate) use self::write::write;
 use super::input::Data;
 use super::{Input, shards};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 const ENDING: &str = ".bitmend";
 
@@ -50,13 +50,17 @@ pub(crate) fn find(path: &Path) -> Result<PathBuf> {
         return Ok(path_for_all(path));
     }
     let usual = path_for(path);
-    if path.is_dir()
-        && !usual.as_ref().is_ok_and(|seal| seal.exists())
-        && let [only] = &shards::list(path, ENDING)?[..]
-    {
-        return Ok(only.clone());
+    if !path.is_dir() || usual.as_ref().is_ok_and(|seal| seal.exists()) {
+        return usual;
     }
-    usual
+    match &shards::list(path, ENDING)?[..] {
+        [only] => Ok(only.clone()),
+        [] if usual.is_err() => Err(Error::file(
+            path,
+            "there is no seal in this folder; `bitmend seal --all` makes one",
+        )),
+        _ => usual,
+    }
 }
 
 /// Reads `input` as a seal, and as the index of a seal, and checks itself against what opens.

@@ -86,11 +86,13 @@ pub(super) fn explain<'a>(seal: &Seal, matching: &Matching<'a>) -> Result<Unmatc
     let regions = || matching.unmatched.iter().map(|&(region, _)| region);
     let total = matching.pairs.len() + matching.unmatched.len();
     let lacks = |count: usize, example: &Region| {
-        format!(
-            "model: it lacks {count} of this one's {total} tensors, such as {}; `exclude` any that \
-             are not from the checkpoint",
-            example.name,
-        )
+        let advice = if count == total {
+            "give the seal of the checkpoint that was loaded"
+        } else {
+            "`exclude` any that are not from the checkpoint"
+        };
+        let name = &example.name;
+        format!("model: it lacks {count} of this one's {total} tensors, such as {name}; {advice}")
     };
     let bytes = |region: &Region| region.count() * region.dtype.size();
     let ours = sizes(regions().map(|region| (region.dtype, region.count())));

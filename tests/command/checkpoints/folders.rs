@@ -89,6 +89,16 @@ fn without_all_both_commands_name_what_they_left_out() {
 }
 
 #[test]
+fn an_index_may_lack_all_of_its_shards_but_not_some() {
+    let folder = hub();
+    fs::remove_file(folder.path(&format!("hub/{}", SHARDS[1]))).unwrap();
+    refuses(&mut folder.command("seal --all hub"), "00002.safetensors, which is not in the folder");
+    fs::remove_file(folder.path(&format!("hub/{}", SHARDS[0]))).unwrap();
+    refuses(&mut folder.command("verify hub/tokenizer"), "there is no seal in this folder");
+    assert!(folder.text("seal --all hub", 0).contains("which is not in the folder"));
+}
+
+#[test]
 fn a_model_loads_against_the_seal_of_its_folder() {
     let folder = hub();
     folder.write("hub/other_format.safetensors", model(0));
