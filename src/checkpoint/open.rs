@@ -65,9 +65,13 @@ impl Checkpoint {
         let mut numbers = HashMap::new();
         for file in shards::locate(path)? {
             let name = shards::file_name(&file);
+            // Sealed as bytes, a damaged index would stand for the checkpoint and cover no weight.
+            let first =
+                if shards::is_named_as_index(&name) { OnUnknown::Refuse } else { on_unknown };
             numbers.insert(name.clone(), checkpoint.parts.len());
             let mut pending = vec![(checkpoint.add(&file, name)?, false)];
             while let Some((number, is_shard)) = pending.pop() {
+                let on_unknown = if is_shard { on_unknown } else { first };
                 let Contents { external, shards, .. } = checkpoint.parse(number, on_unknown)?;
                 if is_shard && !shards.is_empty() {
                     let shard = &checkpoint.parts[number].input.path;

@@ -61,6 +61,10 @@ pub(super) fn check_name(name: &str) -> Result<String, String> {
     }
 }
 
+pub(super) fn is_named_as_index(name: &str) -> bool {
+    name.to_ascii_lowercase().ends_with(".index.json")
+}
+
 /// The files in `folder` whose names have this ending, sorted. Hidden ones are left out.
 pub(super) fn list(folder: &Path, ending: &str) -> Result<Vec<PathBuf>> {
     let mut found = Vec::new();

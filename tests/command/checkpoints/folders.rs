@@ -89,6 +89,15 @@ fn without_all_both_commands_name_what_they_left_out() {
 }
 
 #[test]
+fn a_damaged_index_is_not_sealed_in_the_place_of_its_shards() {
+    let (folder, index) = (hub(), format!("hub/{INDEX}"));
+    folder.edit(&index, &index, |json| json[1] ^= 1);
+    refuses(&mut folder.command("seal hub"), "no valid index of shards");
+    refuses(&mut folder.command(&format!("seal {index}")), "no valid index of shards");
+    assert_eq!(folder.json("seal --all hub", 0)["tensors"], 5);
+}
+
+#[test]
 fn an_index_may_lack_all_of_its_shards_but_not_some() {
     let folder = hub();
     fs::remove_file(folder.path(&format!("hub/{}", SHARDS[1]))).unwrap();
