@@ -103,6 +103,8 @@ def scatter_flips(path: Path, count: int) -> None:
 
 def compare(folder: Path) -> None:
     """Beside b3sum and par2 on a bf16 model: processor time, and what 100 flips leave."""
+    # par2's idle threads would spin, and that would count against it.
+    os.environ["OMP_WAIT_POLICY"] = "passive"
     source = download("HuggingFaceTB/SmolLM2-135M-Instruct")
     model, out = shutil.copy(source, folder / "model"), folder / "out"
     commands = [[BITMEND, "seal", model, "--force"], [BITMEND, "verify", model], ["b3sum", model]]
