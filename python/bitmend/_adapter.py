@@ -68,7 +68,7 @@ class Adapter:
         ]
         missed = {name: (why, census.sizes.get(name)) for name, why in census.out_of_reach.items()}
         lease = Lease(attachment, census, stepped)
-        attachment.censuses[lease] = census
+        attachment.censuses[id(lease)] = census
         return Listing(weights, census.left_out, missed, census.refusal(), lease)
 
     def stream(self, ordinal: int) -> int | None:
@@ -103,6 +103,10 @@ class Lease:
     def __init__(self, attachment: "Attachment", census: Census, stepped: int) -> None:
         self._attachment, self._census = weakref.ref(attachment), weakref.ref(census)
         self._stepped = stepped
+
+    def __del__(self) -> None:
+        if attachment := self._attachment():
+            attachment.censuses.pop(id(self), None)
 
     def is_current(self) -> bool:
         attachment, census = self._attachment(), self._census()

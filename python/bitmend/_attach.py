@@ -39,8 +39,8 @@ class Attachment:
 
     def __init__(self, guard: "Guard", module: nn.Module, prefix: str = "") -> None:
         self.guard, self.module, self.prefix = guard, module, prefix
-        self.censuses: weakref.WeakKeyDictionary[object, Census] = weakref.WeakKeyDictionary()
-        """On the model, each census for as long as the core holds its lease."""
+        self.censuses: dict[int, Census] = {}
+        """On the model, each census for as long as the core holds its lease, by that one's `id`."""
         self.steps: dict[int, int] = {}
         """How often an optimizer has stepped each tensor, by its `id`."""
         self.stepped = 0

@@ -54,6 +54,9 @@ class Guard(BaseGuard):
         Damage that cannot be repaired raises `IntegrityError`. With `repair=False` nothing is
         written, and all damage is in the report, whatever `scan_fraction` is.
         """
+        if not self._detached and (attachment := self._attachment()):
+            # Another library may have replaced a method.
+            attachment.attach(self._settings.methods)
         report = super().scan(repair)
         if not report.clean:
             torch.clear_autocast_cache()

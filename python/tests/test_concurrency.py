@@ -119,6 +119,29 @@ def test_another_threads_write_during_a_forward_is_refused_but_a_habit_is_follow
         idle.set()
 
 
+def test_a_thread_that_writes_without_pause_starves_no_forward_and_loses_no_write(net, x):
+    stop, count, start = threading.Event(), 0, net.fc.bias.detach().zero_()
+    kept, guard = snapshot(net), bitmend.protect(net, on_update="reseal")
+
+    def write():
+        nonlocal count
+        while not stop.is_set() and count < 1 << 23:
+            start.add_(1)
+            count += 1
+
+    writer = threading.Thread(target=write)
+    writer.start()
+    try:
+        for _ in range(3):
+            net(x)
+        assert writer.is_alive()
+    finally:
+        stop.set()
+        writer.join()
+    guard.scan()
+    assert (net.fc.bias == count).all() and differences(net, kept) == ["fc.bias"]
+
+
 def test_workers_share_one_memory_through_faults_and_a_reload():
     python("""
         import logging, multiprocessing, time, torch, bitmend

@@ -175,3 +175,11 @@ def test_the_scrubber_is_safe_beside_fork_and_exit():
 def test_bad_options_are_named(net, options, error):
     with pytest.raises(error, match=next(iter(options))):
         bitmend.protect(net, **options)
+
+
+def test_lost_elements_are_not_logged_as_repaired(net, x, caplog):
+    bitmend.protect(net)
+    ruin(net.fc.weight), flip(net.conv.weight), flip(net.bn.weight)
+    with pytest.raises(bitmend.IntegrityError):
+        net(x)
+    assert "2 elements exactly and 0 approximately" in caplog.text

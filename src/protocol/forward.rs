@@ -174,7 +174,10 @@ impl Protected {
         }
         let alone = was_alone && watcher.runtime.is_alone();
         if was_queued && !alone && config.on_update != OnUpdate::Repair {
-            watcher.undo_race(&pending.report.events, &[])?;
+            // The forward may have written to a tensor in which a flip was rightly repaired.
+            let mut events = pending.report.events.clone();
+            events.retain(|event| (event.old_bits ^ event.new_bits).count_ones() > 1);
+            watcher.undo_race(&events, &[])?;
         }
         let had_doubts = !watcher.notes.lock().provisional.is_empty();
         match watcher.settle(Moment::After { alone }, true) {

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use super::follow::Moment;
+use super::follow::{Moment, Settled};
 use super::listing::names;
 use super::watcher::Watcher;
 use crate::config::OnUpdate;
@@ -15,6 +15,8 @@ use crate::text::printable;
 
 /// Weights that never stand still are judged after this long all the same.
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
+/// Tensors that another thread writes to without pause are left out of a scan after so many tries.
+const MOST_INTERRUPTIONS: usize = 3;
 /// The most bytes of stuck memory that a process holds in whole tensors.
 const MOST_RELOCATED: usize = 1 << 30;
 static RELOCATED: AtomicUsize = AtomicUsize::new(0);
@@ -156,12 +158,19 @@ impl Watcher {
         is_quiet: bool,
         on_update: OnUpdate,
     ) -> Result<Option<Pending>> {
+        let (mut interruptions, mut restless) = (0, Vec::new());
         loop {
-            if self.settle(Moment::Before, is_quiet)? == super::follow::Settled::NotYet {
+            if self.settle(Moment::Before, is_quiet)? == Settled::NotYet {
                 return Ok(None);
             }
-            let refusal: Error = match self.pass(request) {
-                Ok(Scanned::Interrupted) => continue,
+            let refusal: Error = match self.pass(&Request { leave_out: &restless, ..*request }) {
+                Ok(Scanned::Interrupted) => {
+                    interruptions += 1;
+                    if interruptions >= MOST_INTERRUPTIONS && self.listing()?.gpus.is_empty() {
+                        restless.extend(self.recorded(&restless)?);
+                    }
+                    continue;
+                }
                 Ok(Scanned::Done(pending)) => {
                     self.notes.lock().refused = None;
                     return Ok(Some(pending));
