@@ -59,8 +59,8 @@ pub(crate) unsafe fn restore(regions: &[Region], config: &Config) -> Result<Rest
     // Tensors that were tied in the file may be apart in memory. The first stands for their span.
     let mut firsts = vec![None; seal.index.spans.len()];
     pairs.iter().rev().for_each(|pair| firsts[pair.sealed.span] = Some(*pair));
-    // SAFETY: passed on from the caller. Nothing is written while an image is alive.
     let source = |span: usize| {
+        // SAFETY: passed on from the caller. Nothing is written while an image is alive.
         firsts[span].map(|pair| unsafe { pair.image() }.map(Data::Memory)).transpose()
     };
     let findings = check(&seal, &source, &|_| ())?;
