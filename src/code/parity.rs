@@ -36,13 +36,16 @@ fn folded_out(stripe: &[u8], position: usize, bytes: &[u8]) -> Vec<u8> {
     result
 }
 
+/// A tile with the positions of its bytes.
+type Placed<T> = (T, Range<usize>);
+
 /// The tiles that are beyond their own code, wherever they are kept.
 pub(crate) trait LostTiles {
     type Tile: Copy;
     type Error;
 
-    /// Those that are lost now, each with the positions of its bytes.
-    fn lost(&self) -> Result<Vec<(Self::Tile, Range<usize>)>, Self::Error>;
+    /// Those that are lost now.
+    fn lost(&self) -> Result<Vec<Placed<Self::Tile>>, Self::Error>;
 
     /// A tile's bytes as found.
     fn read(&self, tile: Self::Tile) -> Result<Vec<u8>, Self::Error>;
@@ -81,7 +84,7 @@ pub(crate) fn rebuild<L: LostTiles>(errors: &mut [u8], tiles: &mut L) -> Result<
 }
 
 /// Those of the lost tiles that have some place in the stripe with at most [`MAX_SHARERS`].
-fn uncrowded<T>(mut lost: Vec<(T, Range<usize>)>, stripe_len: usize) -> Vec<(T, Range<usize>)> {
+fn uncrowded<T>(mut lost: Vec<Placed<T>>, stripe_len: usize) -> Vec<Placed<T>> {
     // A tile is counted in each cell whose first place it has.
     let cells = |positions: &Range<usize>| {
         let start = positions.start % stripe_len;
