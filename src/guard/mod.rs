@@ -110,7 +110,7 @@ impl Guard {
         config.validate()?;
         let backup = backup::Backup::new(&config)?;
         // SAFETY: passed on from the caller.
-        let sidecar::load::Restored { mut report, warnings, .. } =
+        let sidecar::load::Restored { mut report, warnings } =
             unsafe { sidecar::load::restore(&regions, &config)? };
         // SAFETY: passed on from the caller.
         let seal = unsafe { Seal::new(regions, &config)? };

@@ -17,9 +17,6 @@ use crate::text::{counted, printable};
 /// What came of checking a model against a seal.
 pub(crate) struct Restored {
     pub report: Report,
-    /// The guarded tensors that could not be compared with the seal.
-    #[allow(dead_code, reason = "so far the guard passes on only the warning that names them")]
-    pub unchecked: Vec<String>,
     /// Printable lines for the user's log.
     pub warnings: Vec<String>,
 }
@@ -38,7 +35,7 @@ struct Edit<'a> {
 /// As for [`Guard::new`](crate::Guard::new).
 pub(crate) unsafe fn restore(regions: &[Region], config: &Config) -> Result<Restored> {
     let Some(path) = &config.seal else {
-        return Ok(Restored { report: Report::CLEAN, unchecked: Vec::new(), warnings: Vec::new() });
+        return Ok(Restored { report: Report::CLEAN, warnings: Vec::new() });
     };
     regions.iter().try_for_each(Region::validate)?;
     let mut regions = regions.to_vec();
@@ -91,8 +88,6 @@ pub(crate) unsafe fn restore(regions: &[Region], config: &Config) -> Result<Rest
     if !damaged.is_empty() {
         return Err(IntegrityError::new(Cause::BeyondRepair, damaged).into());
     }
-    let unchecked = unmatched.rearranged.iter().chain(&matching.uncertain);
-    let unchecked: Vec<String> = unchecked.map(|region| region.name.clone()).collect();
     let notes = [
         not_checked(&unmatched.rearranged, "the loader seems to have fused or split"),
         not_checked(
@@ -104,7 +99,7 @@ pub(crate) unsafe fn restore(regions: &[Region], config: &Config) -> Result<Rest
     let warnings =
         notes.into_iter().flatten().map(|note| Error::file(&path, note).to_string()).collect();
     // SAFETY: passed on from the caller.
-    Ok(Restored { report: unsafe { apply(edits)? }, unchecked, warnings })
+    Ok(Restored { report: unsafe { apply(edits)? }, warnings })
 }
 
 /// The warning for these tensors, if there are any. `why` ends where "them" would follow.
