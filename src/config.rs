@@ -1,5 +1,6 @@
 //! The guard's options.
 
+use std::any::Any;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -7,10 +8,10 @@ use std::sync::Arc;
 use wildmatch::WildMatch;
 
 use crate::backend::Engine;
-use crate::checkpoint::Checkpoint;
 pub use crate::choices::{OnFailure, OnUpdate, Policy, Statistics};
 use crate::error::{Error, Result};
 use crate::log::Line;
+use crate::region::Region;
 use crate::report::Event;
 use crate::runtime::Runtime;
 
@@ -54,7 +55,8 @@ macro_rules! backup_from_path {
 
 backup_from_path!(PathBuf, &PathBuf, &Path, String, &str);
 
-pub(crate) type OpenBackup = Arc<dyn Fn(&Path) -> Result<Checkpoint> + Send + Sync>;
+/// Loads a file as an engine does. The regions are dense, on the host, and live as long as the box.
+pub(crate) type Loader = Arc<dyn Fn(&Path) -> Result<(Vec<Region>, Box<dyn Any>)> + Send + Sync>;
 type EventHandler = Arc<dyn Fn(&Event) + Send + Sync>;
 type LineHandler = Arc<dyn Fn(&Line) + Send + Sync>;
 
@@ -80,8 +82,8 @@ pub struct Config {
     pub(crate) runtime: Option<Arc<dyn Runtime>>,
     /// Tensors that the adapter knows to be in no checkpoint, and so in no seal.
     pub(crate) unsaved: Vec<String>,
-    /// Set by an adapter whose engine rearranges the weights: what it makes of a backup's file.
-    pub(crate) open_backup: Option<OpenBackup>,
+    /// Set by an adapter whose engine rearranges the weights: how to load a backup's file.
+    pub(crate) backup_loader: Option<Loader>,
     /// Set by an adapter whose tensors share their pages with nothing, so that any can be retired.
     pub(crate) owns_pages: bool,
     /// Set by the protocol, for which the guard tells unrecorded updates from faults.
@@ -112,7 +114,7 @@ impl Default for Config {
             min_coverage: 0.0,
             runtime: None,
             unsaved: Vec::new(),
-            open_backup: None,
+            backup_loader: None,
             owns_pages: false,
             sees_updates: false,
             include: Vec::new(),

@@ -206,6 +206,14 @@ def test_blocks_bear_the_names_of_their_initializers():
         assert np.array_equal(found, np.setdiff1d(values[name.split(":")[0]], [0])), name
 
 
+def is_spoilt(session, feed, clean):
+    try:
+        return not same(unguarded(session, feed), clean)
+    except RuntimeError:
+        # The engine checks some of its small weights, such as shapes and zero points.
+        return True
+
+
 @pytest.mark.models
 @pytest.mark.parametrize("name", ["resnet50", "resnet50-int8", "minilm"])
 def test_a_real_model(name, pytestconfig):
@@ -223,12 +231,12 @@ def test_a_real_model(name, pytestconfig):
 
     for fault in ["ber=1e-5", "wipe=65536,tensors=*:packed"]:
         bitmend.inject(session, fault, seed=1)
-        assert not same(unguarded(session, feed), clean)
+        assert is_spoilt(session, feed, clean)
         assert same(session.run(None, feed), clean)
         assert session.guard.scan().clean
 
     # Packing has to give the same bytes each time, or the file could not serve as a backup.
     session = InferenceSession(path, backup=path)
     bitmend.inject(session, "pages=200,tensors=*ed", seed=1)
-    assert not same(unguarded(session, feed), clean)
+    assert is_spoilt(session, feed, clean)
     assert same(session.run(None, feed), clean) and session.guard.health.state == "ok"

@@ -36,7 +36,8 @@ use self::archive::Storage;
 pub(crate) use self::input::Input;
 use self::output::{Output, Overwrite};
 pub(crate) use self::tensor::Tensor;
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::region::Region;
 
 /// The limit of the safetensors format, applied to pickles and to names too.
 const MAX_HEADER_BYTES: usize = 100_000_000;
@@ -73,13 +74,12 @@ impl Checkpoint {
     /// # Safety
     ///
     /// They are dense, lie on the host, and are valid for reads.
-    #[cfg(feature = "onnx")]
-    pub unsafe fn copy_of(path: &Path, regions: &[crate::Region]) -> Result<Self> {
+    pub unsafe fn copy_of(path: &Path, regions: &[Region]) -> Result<Self> {
         let mut bytes = Vec::with_capacity(regions.iter().map(|r| r.extent().len()).sum());
         let mut tensors = Vec::new();
         for region in regions {
             let layout = tensor::Layout::new(region.dtype, vec![region.count()], None);
-            let layout = layout.map_err(|reason| crate::Error::file(path, reason))?;
+            let layout = layout.map_err(|reason| Error::file(path, reason))?;
             let (offset, len) = (bytes.len(), layout.extent);
             let start = std::ptr::with_exposed_provenance(region.address);
             // SAFETY: passed on from the caller.

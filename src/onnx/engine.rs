@@ -13,7 +13,6 @@ use super::optimised::Optimised;
 use super::tensor::{Port, Tensor, Value};
 use super::{Options, check, library, sealed};
 use crate::backend::{self, cpu::Isa};
-use crate::checkpoint::Checkpoint;
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::region::Region;
@@ -64,11 +63,10 @@ impl Engine {
         let options = Options { intra_threads: 1, parallel: false, ..self.options.clone() };
         let checked = self.sealed.clone();
         // Only the engine knows how it packs weights, so a backup is loaded as the model was.
-        config.open_backup = Some(Arc::new(move |path| {
+        config.backup_loader = Some(Arc::new(move |path| {
             let seal = checked.as_ref().filter(|(model, _)| model == path).map(|(_, seal)| &**seal);
             let (engine, _) = sealed::load(path, seal, &options)?;
-            // SAFETY: the engine is alive, and nothing runs it.
-            unsafe { Checkpoint::copy_of(path, &engine.regions()) }
+            Ok((engine.regions(), Box::new(engine)))
         }));
         config.owns_pages = true;
         // torch's team would still be spinning when the engine's threads start.

@@ -6,12 +6,11 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use super::{addresses, batches, buffer, confirm};
 use crate::backend::Layout;
 use crate::checkpoint::{Checkpoint, Tensor};
-use crate::config::{Config, OpenBackup};
+use crate::config::{Config, Loader};
 use crate::error::{Error, Result};
 use crate::guard::shard::Shard;
 use crate::log::Line;
@@ -20,7 +19,7 @@ use crate::text::{counted, printable};
 
 pub(super) struct Source {
     pub path: PathBuf,
-    open: OpenBackup,
+    loader: Option<Loader>,
     /// The file's name for each tensor that has another there.
     renamed: BTreeMap<String, String>,
     /// The tensors that it cannot supply, or not whole.
@@ -41,7 +40,7 @@ impl Source {
         std::fs::metadata(&path).map_err(|error| Error::file(&path, error))?;
         Ok(Self {
             path,
-            open: config.open_backup.clone().unwrap_or_else(|| Arc::new(Checkpoint::open)),
+            loader: config.backup_loader.clone(),
             renamed: BTreeMap::new(),
             missing: BTreeSet::new(),
             known: BTreeSet::new(),
@@ -49,7 +48,14 @@ impl Source {
     }
 
     pub fn open(&self) -> Result<Open<'_>> {
-        let checkpoint = (self.open)(&self.path)?;
+        let checkpoint = match &self.loader {
+            None => Checkpoint::open(&self.path)?,
+            Some(load) => {
+                let (regions, _owner) = load(&self.path)?;
+                // SAFETY: a loader's regions are valid while their owner lives.
+                unsafe { Checkpoint::copy_of(&self.path, &regions)? }
+            }
+        };
         let names = checkpoint.tensors.iter().map(|tensor| tensor.name.clone());
         Ok(Open { source: self, by_name: names.zip(0..).collect(), checkpoint })
     }
