@@ -69,7 +69,10 @@ class Guard(BaseGuard):
         if not coverage.tensors:
             return coverage
         frozen = frozen_copies(wrapper.module for wrapper in self._wrappers)
-        return replace(coverage, skipped=coverage.skipped | frozen)
+        # In the model's own order.
+        census = (attachment := self._attachment()) and attachment.latest()
+        listed = census.left_out | census.out_of_reach if census else {}
+        return replace(coverage, skipped=listed | coverage.skipped | frozen)
 
     def detach(self) -> None:
         """Restores the model to what it was before `protect`. The totals remain."""

@@ -13,10 +13,6 @@ import pytest
 import torch
 from torch import nn
 
-from bitmend import _native
-from bitmend._engine import Listing, Region, Weight
-from bitmend._settings import Settings
-
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -82,6 +78,11 @@ def cloned_state(model):
 
 def seal_region(address, count, ordinal):
     """Has the core seal floats that belong to no tensor."""
+    # Some tests import this module where Bitmend is absent.
+    from bitmend import _native
+    from bitmend._engine import Listing, Region, Weight
+    from bitmend._settings import Settings
+
     weight = Weight(Region("w", address, ((count, 1),), "f32", ordinal))
     engine = SimpleNamespace(weights=lambda: Listing([weight], {}, {}, None, None))
     return _native.Guard(engine, Settings())

@@ -10,6 +10,7 @@ use super::sample::{self, Pattern, Scale};
 use super::shard::Shard;
 use crate::backend::memory::{self, Place};
 use crate::backend::{Change, Findings, Lost};
+use crate::code::TILE_BYTES;
 use crate::config::{Config, Policy};
 use crate::error::Result;
 
@@ -41,15 +42,45 @@ pub(super) fn news(shard: &Shard, dirty: &Lost, given_up: &Lost) -> BTreeMap<usi
 
 /// What has become of each group in `news`.
 pub(super) fn patterns(
-    shard: &Shard,
+    shard: &mut Shard,
     news: &BTreeMap<usize, Lost>,
     given_up: &Lost,
     repaired: &[Change],
 ) -> Result<Vec<(usize, Pattern)>> {
     let groups: Vec<usize> = news.keys().copied().collect();
     let samples = sample::take(shard, &groups, repaired)?;
-    let pattern = |(&group, now)| (group, sample::pattern(shard, group, now, given_up));
-    Ok(groups.iter().zip(&samples).map(pattern).collect())
+    let mut patterns = Vec::new();
+    for (&group, now) in groups.iter().zip(&samples) {
+        let mut pattern = sample::pattern(shard, group, now, given_up);
+        let repaired = repaired.iter().filter(|c| shard.layout.spans[c.span].group == group);
+        let found: Vec<u64> = repaired.map(|change| change.old).collect();
+        if pattern == Pattern::Rewritten && is_mostly_intact(shard, group, &news[&group], &found)? {
+            pattern = Pattern::Partial;
+        }
+        // The sample may have met only a word or two of many random ones.
+        if pattern == Pattern::Partial && sample::is_wild(shard, group, &news[&group], &found)? {
+            pattern = Pattern::Noise;
+        }
+        patterns.push((group, pattern));
+    }
+    Ok(patterns)
+}
+
+/// True if the code shows that most of a small group is as it was, whatever its sample suggests. In
+/// 16 bits or fewer, an update leaves most elements as they were too.
+fn is_mostly_intact(
+    shard: &mut Shard,
+    group: usize,
+    dirty: &Lost,
+    repaired: &[u64],
+) -> Result<bool> {
+    let (width, bytes) = (shard.layout.groups[group].dtype.size(), shard.layout.bytes_of(group));
+    if width < 4 || bytes > TILE_BYTES {
+        return Ok(false);
+    }
+    let changed: Option<usize> =
+        differences(shard, dirty)?.into_values().map(|c| Some(c?.len())).sum();
+    Ok(changed.is_some_and(|changed| 2 * (changed + repaired.len()) * width <= bytes))
 }
 
 /// How long changes have to stand still before they are not a write that is still under way. An
@@ -111,7 +142,9 @@ pub(super) fn judge(
     let count = |&group: &usize| layout.bytes_of(group) / layout.groups[group].dtype.size();
     let convincing = rewritten.iter().map(count).any(|count| count >= CONVINCING);
     if !convincing && (rewritten.is_empty() || !spoilt.is_empty()) {
-        let scattered = partial.len() >= SCATTERED && spoilt.is_empty();
+        // Among integers, a page of random bytes looks much the same.
+        let floats = partial.iter().filter(|&&group| shard.summary(group).is_some());
+        let scattered = floats.count() >= SCATTERED && spoilt.is_empty();
         return Ok(if scattered { Verdict::Doubt(partial) } else { Verdict::Fault });
     }
 

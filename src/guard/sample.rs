@@ -114,9 +114,17 @@ pub(super) fn pattern(shard: &Shard, group: usize, now: &Sample, given_up: &Lost
     // A bad data line changes the same few bits of every word, with no carry as arithmetic has.
     let lines = changed.iter().fold(0, |lines, (old, new)| lines | (old ^ new));
     let is_wide_float = scale.is_some() && dtype.size() >= 4;
+    // It may be any one line but the sign's, unless one round number has become another.
+    let is_one_line = scale
+        .is_some_and(|scale| lines.is_power_of_two() && lines > 2 && lines != scale.float.sign())
+        && sampled.iter().any(|pair| pair.0 != sampled[0].0);
     let written = changed.iter().filter(|&&(old, new)| !is_flip(dtype, old, new)).count();
     let all_changed = changed.len() == sampled.len() && count >= 8;
-    if changed.is_empty() || is_wide_float && lines < 8 || written == 0 && !all_changed {
+    if changed.is_empty()
+        || is_one_line
+        || is_wide_float && lines < 8
+        || written == 0 && !all_changed
+    {
         // A counter's step may be one bit, too.
         let is_counter = scale.is_none() && count == 1 && !changed.is_empty();
         return if is_counter { Pattern::Unclear } else { Pattern::Sparse };
@@ -146,12 +154,26 @@ pub(super) fn pattern(shard: &Shard, group: usize, now: &Sample, given_up: &Lost
     }
 }
 
+/// True if the first few of a group's dirty tiles hold values that are out of its scale, or did
+/// before a GPU `repaired` these.
+pub(super) fn is_wild(shard: &Shard, group: usize, dirty: &Lost, repaired: &[u64]) -> Result<bool> {
+    let Some((float, sealed)) = shard.summary(group) else { return Ok(false) };
+    let scale = Scale::new(float, &sealed);
+    let mut wild = repaired.iter().filter(|&&bits| !scale.admits(bits)).count();
+    for &tile in dirty.keys().take(16) {
+        let bytes = shard.read(tile)?;
+        wild += float.dtype().elements(&bytes).filter(|&bits| !scale.admits(bits)).count();
+    }
+    Ok(wild >= 2)
+}
+
 /// True if a group's sample holds one value and no other.
-pub(super) fn is_constant(shard: &Shard, group: usize, now: &Sample) -> bool {
+pub(super) fn is_constant(shard: &Shard, group: usize) -> Result<bool> {
+    let now = &take(shard, &[group], &[])?[0];
     let (dtype, places) = (shard.layout.groups[group].dtype, places(&shard.layout, group));
     let values =
         places.iter().zip(now).flat_map(|((_, at), piece)| dtype.elements(&piece[..at.len()]));
-    values.collect::<BTreeSet<_>>().len() == 1
+    Ok(values.collect::<BTreeSet<_>>().len() == 1)
 }
 
 /// One bit, unless it is the step between neighbouring values that a small update makes in 16 bits.

@@ -1,7 +1,7 @@
 //! A store's tensors as the protocol's weights, and a hold that keeps their memory alive and notices
 //! when torch has moved or updated one.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex};
 
 use tch::nn::{VarStore, Variables};
@@ -46,9 +46,10 @@ unsafe impl Adapter for Store {
         let trained: HashSet<_> = (lock(&variables).trainable_variables.iter())
             .filter_map(|variable| Some(region("", &variable.tensor).ok()?.address))
             .collect();
-        let (tensors, mut out_of_reach) = (sorted(&variables), BTreeMap::new());
-        let (mut weights, mut sealed) = (Vec::new(), Vec::new());
-        for (name, tensor) in &tensors {
+        let (store, mut out_of_reach) = (lock(&variables), BTreeMap::new());
+        let mut sealed: Box<[_]> = store.named_variables.iter().map(|_| None).collect();
+        let mut weights = Vec::new();
+        for ((name, tensor), sealed) in store.named_variables.iter().zip(&mut sealed) {
             let region = match region(name, tensor) {
                 Ok(region) => region,
                 Err(reason) => {
@@ -56,26 +57,24 @@ unsafe impl Adapter for Store {
                     continue;
                 }
             };
-            let version = tensor.f_internal_version().ok();
+            let version = version(tensor);
             if runs_to_guard(&region, &self.config).is_ok() {
-                let (name, view, kind) = (name.clone(), tensor.f_data()?, tensor.f_kind()?);
-                sealed.push(Sealed { name, view, address: region.address, kind, version });
+                let (view, kind) = (tensor.f_data()?, tensor.f_kind()?);
+                *sealed = Some(Sealed { view, address: region.address, kind, version });
             }
             let is_buffer = !self.is_script && !trained.contains(&region.address);
             let own_writes = if is_buffer { OwnWrites::Expected } else { OwnWrites::Possible };
-            weights.push(Weight {
-                version: version.map(|v| v as u32),
-                own_writes,
-                ..Weight::new(region)
-            });
+            weights.push(Weight { version, own_writes, ..Weight::new(region) });
         }
+        drop(store);
+        weights.sort_by(|a, b| a.region.name().cmp(b.region.name()));
         if self.is_script {
             let reason = "holds buffers, such as BatchNorm's running statistics, which tch cannot \
                           list in a TorchScript module";
             out_of_reach.insert("(buffers)".into(), (reason.into(), None));
         }
-        let (sealed, count) = (Mutex::new(sealed), tensors.len());
-        let mut weights = Weights::new(weights, Watch { variables, sealed, count });
+        let sealed = Mutex::new(sealed);
+        let mut weights = Weights::new(weights, Watch { variables, sealed });
         weights.out_of_reach = out_of_reach;
         Ok(weights)
     }
@@ -152,37 +151,45 @@ fn element(kind: Kind) -> Result<(DType, usize), &'static str> {
 /// The guarded tensors, as torch described them when they were listed.
 struct Watch {
     variables: Arc<Mutex<Variables>>,
-    /// Locked only because tensors are not `Sync`.
-    sealed: Mutex<Vec<Sealed>>,
-    /// How many tensors the store held, the unguarded ones included.
-    count: usize,
+    /// One entry for each tensor of the store, in the order of its table, which stays as it is until
+    /// a tensor comes or goes. It is locked only because tensors are not `Sync`.
+    sealed: Mutex<Box<[Option<Sealed>]>>,
 }
 
 struct Sealed {
-    name: String,
     /// Its own view of the tensor's storage. `set_kind` and `set_device` swap the storage under
     /// every handle on the tensor itself, and would free it while the guard still points at it.
     view: Tensor,
     address: usize,
     kind: Kind,
     /// `None` for tensors made in inference mode, which count no updates.
-    version: Option<i64>,
+    version: Option<u32>,
 }
 
 impl Hold for Watch {
     fn is_current(&self) -> bool {
-        let tensors: &HashMap<_, _> = &lock(&self.variables).named_variables;
+        let (tensors, sealed) = (&lock(&self.variables).named_variables, lock(&self.sealed));
         let is_there =
-            |sealed: &Sealed| tensors.get(&sealed.name).is_some_and(|now| sealed.is(now));
-        tensors.len() == self.count && lock(&self.sealed).iter().all(is_there)
+            |(now, sealed): (_, &Option<Sealed>)| sealed.as_ref().is_none_or(|s| s.is(now));
+        tensors.len() == sealed.len() && tensors.values().zip(&*sealed).all(is_there)
     }
 
     fn freed(&self) -> Vec<String> {
-        let sealed = lock(&self.sealed);
+        let (tensors, sealed) = (&lock(&self.variables).named_variables, lock(&self.sealed));
         // `resize_` moves the memory of a storage, under all its views.
-        let moved = sealed.iter().filter(|sealed| sealed.view.data_ptr().addr() != sealed.address);
-        moved.map(|sealed| sealed.name.clone()).collect()
+        let moved = sealed.iter().flatten().filter(|s| s.view.data_ptr().addr() != s.address);
+        let name = |sealed: &Sealed| {
+            let found = tensors.iter().find(|(_, now)| {
+                region("", now).is_ok_and(|now| now.address == sealed.view.data_ptr().addr())
+            });
+            found.map_or("(a tensor that is gone)", |(name, _)| name).to_owned()
+        };
+        moved.map(name).collect()
     }
+}
+
+fn version(tensor: &Tensor) -> Option<u32> {
+    tensor.f_internal_version().ok().map(|version| version as u32)
 }
 
 impl Sealed {
@@ -191,6 +198,6 @@ impl Sealed {
         tensor.f_kind().ok() == Some(self.kind)
             && tensor.f_is_set_to(&self.view).unwrap_or(false)
             && tensor.data_ptr().addr() == self.address
-            && (self.version.is_none() || tensor.f_internal_version().ok() == self.version)
+            && (self.version.is_none() || version(tensor) == self.version)
     }
 }

@@ -6,6 +6,7 @@ use bitmend::{Config, Guarded, Health, Result};
 use tch::nn::{self, VarStore};
 use tch::{Device, Kind, Tensor};
 
+use crate::memory::alone;
 use crate::scenario::{self, Hook, NAMES, Subject, Tensors, Values};
 
 /// Handles on the store's tensors, as a program that keeps some has them.
@@ -94,10 +95,12 @@ fn make(values: &Values, hook: Hook, config: Config) -> Box<dyn Subject> {
 
 #[test]
 fn every_scenario_passes() {
+    let _alone = alone();
     scenario::run_all(&make, false);
 }
 
 #[test]
 fn random_operations_keep_to_the_rules() {
+    let _alone = alone();
     (100..110).for_each(|seed| scenario::rules::check(&make, seed, 25, false));
 }
