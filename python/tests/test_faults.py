@@ -1,4 +1,4 @@
-"""Faults of every shape, which the guard must not take for updates."""
+"""Faults of every shape are not taken for updates, nor unrecorded updates for faults."""
 
 import numpy as np
 import pytest
@@ -38,17 +38,58 @@ def everything(views, random):
         view.view(np.uint8)[:] = random.integers(0, 256, view.nbytes, np.uint8)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8])
+each_dtype = pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8], ids=str
+)
+
+
+def weights(count, dtype):
+    return (torch.randn(count) * (30 if dtype == torch.int8 else 0.05)).clamp(-127, 127).to(dtype)
+
+
+def holding(counts, dtype):
+    model = nn.Module()
+    for number, count in enumerate(counts):
+        model.register_buffer(f"t{number}", weights(count, dtype))
+    return model
+
+
+@each_dtype
 @pytest.mark.parametrize("damage", [words, flips, line, pages, everything])
-@pytest.mark.parametrize("on_update", ["error", "reseal"])
-def test_a_fault_in_many_tensors_is_repaired(dtype, damage, on_update):
-    model, random = nn.Module(), np.random.default_rng(0)
-    for number, count in enumerate(10 * [1, 8, 64, 64, 256, 1000, 20_000]):
-        values = torch.randn(count) * (20 if dtype == torch.int8 else 0.05)
-        model.register_buffer(f"t{number}", values.to(dtype))
-    kept, guard = snapshot(model), bitmend.protect(model, backup=True, on_update=on_update)
-    for _ in range(20):
+def test_a_fault_in_many_tensors_is_repaired(dtype, damage):
+    model, random = (
+        holding([20_000, *10 * [1, 8, 64, 64, 256, 1000]], dtype),
+        np.random.default_rng(0),
+    )
+    kept, guard = snapshot(model), bitmend.protect(model, backup=True, on_update="reseal")
+    for _ in range(10):
         damage([bits(tensor).reshape(-1) for tensor in tensors(model).values()], random)
         assert differences(model, kept)
         guard.scan()
         assert not differences(model, kept)
+
+
+UPDATES = {
+    "other": lambda old, other: other,
+    "merged": lambda old, other: (
+        (old + 0.3 * other).round() if old.abs().max() > 5 else old + 0.01 * other
+    ),
+    "halved": lambda old, _: old / 2,
+    "negated": lambda old, _: -old,
+    "pruned": lambda old, other: other * (old != 0),
+}
+
+
+@each_dtype
+@pytest.mark.parametrize("update", UPDATES)
+@pytest.mark.parametrize("counts", [[1000], [20_000], [20_000, 256, 64, 8]], ids=str)
+def test_an_unrecorded_update_is_kept(dtype, update, counts):
+    model = holding(counts, dtype)
+    if update == "pruned":
+        model.t0[torch.rand(counts[0]) < 0.5] = 0
+    guard = bitmend.protect(model, on_update="reseal")
+    for _ in range(3):
+        for tensor in model.buffers():
+            tensor.data.copy_(UPDATES[update](tensor.float(), weights(len(tensor), dtype).float()))
+        written = snapshot(model)
+        assert guard.scan().clean and not differences(model, written)

@@ -94,7 +94,7 @@ impl State {
             plans.push(unsafe { survey(shard, damaged, &regions, claim, config)? });
         }
         let was_sound = old.is_some_and(|old| old.shards.iter().all(|s| s.tainted.is_empty()));
-        let is_rot = is_checked && was_sound && is_rot(&mut seal.shards, &plans, config)?;
+        let is_rot = is_checked && was_sound && is_rot(&seal.shards, &plans, config)?;
 
         let mut leaves_checkpoint = old.is_none();
         for (shard, plan) in seal.shards.iter_mut().zip(&mut plans) {
@@ -198,11 +198,11 @@ unsafe fn survey(
 }
 
 /// True if a reload has brought the sealed values back but for what a rotten file does to them.
-fn is_rot(shards: &mut [Shard], plans: &[Plan], config: &Config) -> Result<bool> {
+fn is_rot(shards: &[Shard], plans: &[Plan], config: &Config) -> Result<bool> {
     let dirty: usize = plans.iter().map(|plan| plan.dirty.len()).sum();
     let all: usize = shards.iter().map(|shard| shard.layout.tiles).sum();
     let mut is_spoilt = false;
-    for (shard, plan) in shards.iter_mut().zip(plans) {
+    for (shard, plan) in shards.iter().zip(plans) {
         let news = judge::news(shard, &plan.dirty, &Lost::new());
         for (group, pattern) in judge::patterns(shard, &news, &Lost::new(), &[])? {
             match pattern {

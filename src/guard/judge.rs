@@ -10,7 +10,6 @@ use super::sample::{self, Pattern, Scale};
 use super::shard::Shard;
 use crate::backend::memory::{self, Place};
 use crate::backend::{Change, Findings, Lost};
-use crate::code::TILE_BYTES;
 use crate::config::{Config, Policy};
 use crate::error::Result;
 
@@ -42,7 +41,7 @@ pub(super) fn news(shard: &Shard, dirty: &Lost, given_up: &Lost) -> BTreeMap<usi
 
 /// What has become of each group in `news`.
 pub(super) fn patterns(
-    shard: &mut Shard,
+    shard: &Shard,
     news: &BTreeMap<usize, Lost>,
     given_up: &Lost,
     repaired: &[Change],
@@ -54,8 +53,14 @@ pub(super) fn patterns(
         let mut pattern = sample::pattern(shard, group, now, given_up);
         let repaired = repaired.iter().filter(|c| shard.layout.spans[c.span].group == group);
         let found: Vec<u64> = repaired.map(|change| change.old).collect();
-        if pattern == Pattern::Rewritten && is_mostly_intact(shard, group, &news[&group], &found)? {
-            pattern = Pattern::Partial;
+        if pattern == Pattern::Rewritten && shard.layout.groups[group].dtype.size() == 1 {
+            let tile = shard.layout.tiles_of(group).next().unwrap_or_default();
+            // What a GPU has repaired was no more than a few words.
+            if !found.is_empty() && news[&group].is_empty()
+                || !sample::is_crowded(&shard.read(tile)?)
+            {
+                pattern = Pattern::Unclear;
+            }
         }
         // The sample may have met only a word or two of many random ones.
         if pattern == Pattern::Partial && sample::is_wild(shard, group, &news[&group], &found)? {
@@ -64,23 +69,6 @@ pub(super) fn patterns(
         patterns.push((group, pattern));
     }
     Ok(patterns)
-}
-
-/// True if the code shows that most of a small group is as it was, whatever its sample suggests. In
-/// 16 bits or fewer, an update leaves most elements as they were too.
-fn is_mostly_intact(
-    shard: &mut Shard,
-    group: usize,
-    dirty: &Lost,
-    repaired: &[u64],
-) -> Result<bool> {
-    let (width, bytes) = (shard.layout.groups[group].dtype.size(), shard.layout.bytes_of(group));
-    if width < 4 || bytes > TILE_BYTES {
-        return Ok(false);
-    }
-    let changed: Option<usize> =
-        differences(shard, dirty)?.into_values().map(|c| Some(c?.len())).sum();
-    Ok(changed.is_some_and(|changed| 2 * (changed + repaired.len()) * width <= bytes))
 }
 
 /// How long changes have to stand still before they are not a write that is still under way. An
@@ -141,7 +129,9 @@ pub(super) fn judge(
     let partial = having(&[Pattern::Partial]);
     let count = |&group: &usize| layout.bytes_of(group) / layout.groups[group].dtype.size();
     let convincing = rewritten.iter().map(count).any(|count| count >= CONVINCING);
-    if !convincing && (rewritten.is_empty() || !spoilt.is_empty()) {
+    let sparse = having(&[Pattern::Sparse]);
+    let is_among_faults = !spoilt.is_empty() || sparse.len() > rewritten.len() + 2;
+    if !convincing && (rewritten.is_empty() || is_among_faults) {
         // Among integers, a page of random bytes looks much the same.
         let floats = partial.iter().filter(|&&group| shard.summary(group).is_some());
         let scattered = floats.count() >= SCATTERED && spoilt.is_empty();
@@ -158,7 +148,6 @@ pub(super) fn judge(
         // This policy lets updates within its bounds pass unseen, and a flip may follow at any time.
         return Ok(Verdict::Fault);
     }
-    let sparse = having(&[Pattern::Sparse]);
     let rest: Lost = sparse.iter().flat_map(|group| news[group].clone()).collect();
     let is_flip = |change: &Change| (change.old ^ change.new).count_ones() == 1;
     let mut earlier = repaired.iter().filter(|c| sparse.contains(&layout.spans[c.span].group));

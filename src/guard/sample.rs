@@ -105,53 +105,84 @@ pub(super) fn pattern(shard: &Shard, group: usize, now: &Sample, given_up: &Lost
             pieces.push(dtype.elements(old).zip(dtype.elements(new)).collect());
         }
     }
+    // Zeros that stay so, as in a pruned matrix, say nothing.
+    pieces.iter_mut().for_each(|piece| piece.retain(|&pair| pair != (0, 0)));
+    pieces.retain(|piece| !piece.is_empty());
     let sampled = pieces.concat();
     let changed: Vec<_> = sampled.iter().copied().filter(|(old, new)| old != new).collect();
-    let scale = shard.summary(group).map(|(float, sealed)| Scale::new(float, &sealed));
-    let wild = |bits: u64| scale.is_some_and(|scale| !scale.admits(bits));
-    let count = layout.bytes_of(group) / dtype.size();
-
-    // A bad data line changes the same few bits of every word, with no carry as arithmetic has.
-    let lines = changed.iter().fold(0, |lines, (old, new)| lines | (old ^ new));
-    let is_wide_float = scale.is_some() && dtype.size() >= 4;
-    // It may be any one line but the sign's, unless one round number has become another.
-    let is_one_line = scale
-        .is_some_and(|scale| lines.is_power_of_two() && lines > 2 && lines != scale.float.sign())
-        && sampled.iter().any(|pair| pair.0 != sampled[0].0);
+    let (summary, count) = (shard.summary(group), layout.bytes_of(group) / dtype.size());
     let written = changed.iter().filter(|&&(old, new)| !is_flip(dtype, old, new)).count();
     let all_changed = changed.len() == sampled.len() && count >= 8;
-    if changed.is_empty()
-        || is_one_line
-        || is_wide_float && lines < 8
-        || written == 0 && !all_changed
-    {
+    let was_constant = is_one_value(sampled.iter().map(|pair| pair.0));
+
+    // A bad data line changes the same bits of every word, with no carry as arithmetic has. Negating
+    // does that too, and so may going from one round number to another.
+    let lines = changed.iter().fold(0, |lines, (old, new)| lines | (old ^ new));
+    let is_sign = summary.is_some_and(|(float, _)| lines == float.sign());
+    let may_be_meant = all_changed && lines.is_power_of_two() && (is_sign || was_constant);
+    let is_lowest_lines = summary.is_some() && dtype.size() >= 4 && lines < 8;
+    if written == 0 && !may_be_meant || is_lowest_lines {
         // A counter's step may be one bit, too.
-        let is_counter = scale.is_none() && count == 1 && !changed.is_empty();
+        let is_counter = summary.is_none() && count == 1 && !changed.is_empty();
         return if is_counter { Pattern::Unclear } else { Pattern::Sparse };
     }
-    if changed.iter().filter(|&&(_, new)| wild(new)).count() >= count.min(2) {
+    let scale = summary.map(|(float, sealed)| Scale::new(float, &sealed));
+    let wild = changed.iter().filter(|pair| scale.is_some_and(|scale| !scale.admits(pair.1)));
+    if wild.count() >= count.min(2) {
         return Pattern::Noise;
     }
+
+    // An update leaves many elements as they were only if it is too small to show in them.
     let untouched = |piece: &Vec<(u64, u64)>| piece.iter().all(|(old, new)| old == new);
     let has_gap = pieces.windows(3).any(|three| three.iter().all(untouched));
-    let whole = all_changed || 4 * written >= sampled.len() && !has_gap;
-    let is_constant =
-        |values: &mut dyn Iterator<Item = u64>| BTreeSet::from_iter(values).len() <= 1;
-    if count > 1 && is_constant(&mut changed.iter().map(|pair| pair.1)) {
+    let steps = changed.iter().filter(|&&(old, new)| is_step(dtype, summary, old, new)).count();
+    let is_slight = 4 * written >= sampled.len() && 4 * steps >= 3 * changed.len();
+    let is_thorough = 4 * changed.len() >= 3 * sampled.len();
+    // A few flips may reach every element of a tiny tensor.
+    let is_telling = may_be_meant || count >= 64 || count >= 4 && 2 * written >= changed.len();
+    let whole = may_be_meant || (is_thorough || is_slight) && !has_gap;
+    if count > 1 && is_one_value(changed.iter().map(|pair| pair.1)) {
         return match changed.len() {
             1 => Pattern::Sparse,
-            _ if whole && is_constant(&mut sampled.iter().map(|pair| pair.0)) => Pattern::Unclear,
+            _ if whole && was_constant => Pattern::Unclear,
             _ => Pattern::Fill,
         };
     }
     let values: Vec<u64> = sampled.iter().map(|pair| pair.1).collect();
     if !whole {
-        Pattern::Partial
-    } else if count >= 4 && looks_like_weights(dtype, &values) {
+        let is_run =
+            written >= (PIECE_BYTES / dtype.size()).min(3) && 4 * written >= 3 * changed.len();
+        if is_run { Pattern::Partial } else { Pattern::Sparse }
+    } else if is_telling && (is_slight || looks_like_weights(dtype, summary, &values)) {
         Pattern::Rewritten
     } else {
         Pattern::Unclear
     }
+}
+
+fn is_one_value(values: impl Iterator<Item = u64>) -> bool {
+    BTreeSet::from_iter(values).len() <= 1
+}
+
+/// True for a change that is small beside the tensor's values.
+fn is_step(dtype: DType, summary: Option<(Float, Summary)>, old: u64, new: u64) -> bool {
+    let Some((float, sealed)) = summary else {
+        return (new.wrapping_sub(old).wrapping_add(2) << (64 - 8 * dtype.size()))
+            >> (64 - 8 * dtype.size())
+            <= 4;
+    };
+    let (old, new) = (float.value(old), float.value(new));
+    4.0 * (new - old).abs() <= old.abs().max(float.value(sealed.mad))
+}
+
+/// True if a tile of single bytes holds some values far more often than random bytes do. Quantized
+/// weights crowd around zero, so equal pairs are about twice the 1 in 256.
+pub(super) fn is_crowded(bytes: &[u8]) -> bool {
+    let mut counts = [0usize; 256];
+    bytes.iter().for_each(|&byte| counts[usize::from(byte)] += 1);
+    let pairs = |count: usize| (count * count.saturating_sub(1) / 2) as f64;
+    let (equal, by_chance) = (counts.map(pairs).iter().sum::<f64>(), pairs(bytes.len()) / 256.0);
+    equal > by_chance * 1.1 + 6.0 * by_chance.sqrt() + 6.0
 }
 
 /// True if the first few of a group's dirty tiles hold values that are out of its scale, or did
@@ -173,7 +204,7 @@ pub(super) fn is_constant(shard: &Shard, group: usize) -> Result<bool> {
     let (dtype, places) = (shard.layout.groups[group].dtype, places(&shard.layout, group));
     let values =
         places.iter().zip(now).flat_map(|((_, at), piece)| dtype.elements(&piece[..at.len()]));
-    Ok(values.collect::<BTreeSet<_>>().len() == 1)
+    Ok(is_one_value(values))
 }
 
 /// One bit, unless it is the step between neighbouring values that a small update makes in 16 bits.
@@ -182,19 +213,21 @@ fn is_flip(dtype: DType, old: u64, new: u64) -> bool {
     (old ^ new).count_ones() == 1 && !is_step
 }
 
-/// False if random bytes could well have given these values, of which none is out of scale.
-fn looks_like_weights(dtype: DType, values: &[u64]) -> bool {
-    if let Some(float) = Float::of(dtype) {
-        // Random floats that are not huge are mostly vanishingly small.
-        let floor = if float == Float::F16 { 1e-4 } else { 1e-8 };
-        let ordinary = |&bits: &u64| float.magnitude(bits) == 0 || float.value(bits).abs() > floor;
-        return values.len() >= 16 || values.iter().all(ordinary);
+/// False if random bytes could well have given these values, of which none is out of scale. For
+/// single bytes that takes more than a sample; see [`is_crowded`].
+fn looks_like_weights(dtype: DType, summary: Option<(Float, Summary)>, values: &[u64]) -> bool {
+    if let Some((float, sealed)) = summary {
+        // Random floats that are not huge are mostly vanishingly small, or in f16 merely large.
+        let (floor, largest) =
+            (if float == Float::F16 { 1e-4 } else { 1e-8 }, largest(float, &sealed));
+        let ceiling = if float == Float::F16 { (16.0 * largest).max(1.0) } else { f64::INFINITY };
+        let ordinary = |&bits: &u64| {
+            float.magnitude(bits) == 0 || (floor..ceiling).contains(&float.value(bits).abs())
+        };
+        return values.len() >= 32 || values.iter().all(ordinary);
     }
     if dtype.size() == 1 {
-        // Quantized weights crowd around zero, so equal pairs are far more than the 1 in 256.
-        let equal = |(i, a): (usize, &u64)| values[..i].iter().filter(|&b| a == b).count();
-        let pairs = values.len() * (values.len() - 1) / 2;
-        return values.iter().enumerate().map(equal).sum::<usize>() > 4 + pairs / 160;
+        return true;
     }
     let top = |bits: u64| bits >> (6 * dtype.size());
     values.iter().all(|&bits| top(bits) == 0 || top(bits) == (1 << (2 * dtype.size())) - 1)
