@@ -28,7 +28,9 @@ def x():
 @pytest.fixture
 def local_ray(monkeypatch, tmp_path_factory):
     """A real Ray that keeps to this machine."""
-    home = tmp_path_factory.mktemp("home")
+    # One for all tests: a process makes Ray's token once, and each later cluster looks for it here.
+    home = tmp_path_factory.getbasetemp() / "home"
+    home.mkdir(exist_ok=True)
     # Without this file Ray asks the metadata services of three clouds which one it is in.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     environment = {

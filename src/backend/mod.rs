@@ -184,12 +184,18 @@ pub(crate) unsafe fn open(
             Engine::Reference => {
                 Box::new(host::Host::new(reference::Reference, layout, policy, seed))
             }
-            Engine::Cpu(isa) => {
-                Box::new(host::Host::new(cpu::Cpu::new(isa, cpu::Team::find())?, layout, policy, seed))
-            }
-            Engine::CpuWithoutTorch(isa) => {
-                Box::new(host::Host::new(cpu::Cpu::new(isa, cpu::Team::own())?, layout, policy, seed))
-            }
+            Engine::Cpu(isa) => Box::new(host::Host::new(
+                cpu::Cpu::new(isa, cpu::Team::find())?,
+                layout,
+                policy,
+                seed,
+            )),
+            Engine::CpuWithoutTorch(isa) => Box::new(host::Host::new(
+                cpu::Cpu::new(isa, cpu::Team::own())?,
+                layout,
+                policy,
+                seed,
+            )),
         })
     }
 }
