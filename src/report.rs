@@ -25,7 +25,7 @@ pub struct Report {
     pub approximate: u64,
     /// Entries of the guard's own check data that were found damaged.
     pub check_data: u64,
-    /// One event for each wrong element, up to [`Report::MAX_EVENTS`]. The counts have no limit.
+    /// One event for each wrong element, up to [`Report::MAX_EVENTS`], or 2,048 from a backup. The counts have no limit.
     pub events: Vec<Event>,
     /// Damage that is still there, and whose wrong elements are not known.
     pub damaged: Vec<Damage>,

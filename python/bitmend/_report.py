@@ -52,7 +52,7 @@ class Report:
     check_data: int
     """Entries of the guard's own check data that were found damaged."""
     events: tuple[Event, ...]
-    """One for each wrong element, up to 65,536 a device. The counts have no limit."""
+    """One for each wrong element, up to 65,536 a device, or 2,048 from a backup."""
     damaged: tuple[Damage, ...]
     """Damage that is still there, and whose wrong elements are not known."""
     detection_delay: int = 1

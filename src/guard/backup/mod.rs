@@ -16,10 +16,12 @@ use crate::dtype::little_endian;
 use crate::error::{Error, Result};
 use crate::log::Line;
 use crate::parallel;
-use crate::report::{Report, Tier};
+use crate::report::Tier;
 
 /// Tiles are read this many at a time, which bounds the memory that a heal takes.
 const BATCH: usize = 64;
+/// Listing all elements of a large heal would take longer than the heal.
+const MOST_EVENTS: usize = 2048;
 /// A backup that has failed is not asked again for this long.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
@@ -194,13 +196,15 @@ fn write(layout: &Layout, tile: usize, bytes: &[u8], findings: &mut Findings) ->
         4 => differing::<4>(&found, bytes),
         _ => differing::<8>(&found, bytes),
     };
-    if findings.changes.len() < Report::MAX_EVENTS {
+    if let room @ 1.. = MOST_EVENTS.saturating_sub(findings.changes.len()) {
         let offsets = (start - at.addresses.start..).step_by(width);
         let elements = found.chunks(width).zip(bytes.chunks(width)).zip(offsets);
-        findings.note(elements.filter(|((old, new), _)| old != new).map(|((old, new), offset)| {
-            let (old, new) = (little_endian(old), little_endian(new));
-            Change { span, offset, old, new, tier: Some(Tier::Backup) }
-        }));
+        findings.note(elements.filter(|((old, new), _)| old != new).take(room).map(
+            |((old, new), offset)| {
+                let (old, new) = (little_endian(old), little_endian(new));
+                Change { span, offset, old, new, tier: Some(Tier::Backup) }
+            },
+        ));
     }
     Ok(())
 }
