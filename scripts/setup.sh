@@ -7,6 +7,8 @@ VENV=$ROOT/.deps/venv
 # The release that the tch in Cargo.toml was generated from.
 TORCH_VERSION=2.11.0
 TORCHVISION_VERSION=0.26.0
+# ONNX Runtime otherwise reports its use over the network.
+export ORT_DISABLE_TELEMETRY=1
 
 say() { printf '%s\n' "$*" >&2; }
 fail() { say "error: $*"; exit 2; }
@@ -40,7 +42,7 @@ need_python_packages() {
 need_test_packages() {
     need_python_packages pytest:pytest numpy:numpy "torchvision:torchvision==$TORCHVISION_VERSION" \
         PIL:pillow safetensors:safetensors timm:timm transformers:transformers ray:ray \
-        gguf:gguf onnx:onnx peft:peft accelerate:accelerate \
+        gguf:gguf onnx:onnx onnxruntime:onnxruntime peft:peft accelerate:accelerate \
         prometheus_client:prometheus-client
 }
 

@@ -18,7 +18,7 @@ mod choices;
 pub mod cli;
 mod code;
 mod config;
-#[cfg(all(feature = "cli", feature = "torch"))]
+#[cfg(all(feature = "cli", feature = "models"))]
 mod dataset;
 mod device;
 mod dtype;
@@ -31,6 +31,8 @@ pub mod internals;
 mod interval;
 mod log;
 mod machine;
+#[cfg(feature = "onnx")]
+pub mod onnx;
 mod parallel;
 mod protocol;
 mod region;
@@ -40,12 +42,12 @@ mod report;
 mod runtime;
 mod stats;
 #[cfg(feature = "cli")]
-#[cfg_attr(not(feature = "torch"), allow(dead_code, reason = "some of it serves only models"))]
+#[cfg_attr(not(feature = "models"), allow(dead_code, reason = "some of it serves only models"))]
 mod terminal;
 mod text;
 #[cfg(feature = "torch")]
 mod torch;
-#[cfg(all(feature = "cli", feature = "torch"))]
+#[cfg(all(feature = "cli", feature = "models"))]
 #[doc(hidden)]
 pub mod zoo;
 
