@@ -7,6 +7,7 @@ logits = model(images)  # scanned, and repaired if need be, first
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from ._buffers import protect_buffers
 from ._native import __version__
 from ._report import (
     Change,
@@ -39,6 +40,7 @@ __all__ = [
     "campaign",
     "inject",
     "protect",
+    "protect_buffers",
 ]
 
 # These need torch, which takes seconds to import and which the `bitmend` command does without.

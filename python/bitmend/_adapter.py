@@ -47,7 +47,7 @@ class Adapter:
         attachment = self._home.attached()
         stepped, census = attachment.stepped, attachment.latest()
         if census is None or not is_being_exported(attachment.module):
-            census = Census(attachment.module, self._options)
+            census = Census(attachment.module, self._options, None if self._is_new else census)
         elif not self._home.behind_stand_ins or not census.is_intact():
             raise Exporting
         if self._is_new:
@@ -58,10 +58,10 @@ class Adapter:
         weights = [
             Weight(
                 held.region,
-                id(held.tensor),
-                held.version,
-                attachment.steps.get(id(held.tensor), 0),
-                census.own_writes.get(name, "possible"),
+                held.identity,
+                held.writes,
+                attachment.steps.get(id((*held.wrappers, held.tensor)[0]), 0),
+                census.own_writes[name],
                 name not in unsaved,
             )
             for name, held in census.tensors.items()
@@ -75,7 +75,8 @@ class Adapter:
         return torch._C._cuda_getCurrentRawStream(ordinal)
 
     def relocate(self, name: str) -> bool:
-        census = Census(self._home.attached().module, self._options)
+        attachment = self._home.attached()
+        census = Census(attachment.module, self._options, attachment.latest())
         old = census.tensors[name].memory.untyped_storage()
         sharing = [
             held
@@ -83,7 +84,7 @@ class Adapter:
             if held.memory.untyped_storage()._cdata == old._cdata
         ]
         # Other processes would go on with the old memory, and no longer see this one's updates.
-        if any(held.memory.is_quantized for held in sharing) or (
+        if any(held.memory.is_quantized or held.owner for held in sharing) or (
             old.device.type == "cpu" and old.is_shared()
         ):
             return False
@@ -124,7 +125,7 @@ class Lease:
             return False
         # The core has just listed the model again.
         now, old = (attachment.latest() or census).tensors.get(name), census.tensors[name].memory
-        if now is None or now.memory.shape != old.shape:
+        if now is None or now.owner or now.memory.shape != old.shape:
             return False
         now.tensor.data = old
         return True

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from ._aoti import Runner
 from ._census import Census
 from ._dynamo import keep_out_of_graphs, run_eagerly
 from ._entry import Method, entry_point, refuse_torchscript
@@ -47,6 +48,7 @@ class Attachment:
         self._entries: dict[str, tuple[Method, object]] = {}
         self._forwards: weakref.WeakKeyDictionary[Method, None] = weakref.WeakKeyDictionary()
         """All entries that scan, wherever other libraries have put them since."""
+        self._packages: list[Attachment] = []
         self._last_replica: Callable[[], nn.Module | None] = lambda: None
 
     def attach(self, methods: Iterable[str] = ()) -> None:
@@ -61,6 +63,7 @@ class Attachment:
             return
         for name in UNWRAPPERS if hasattr(self.module, "peft_config") else ():
             self._shadow(name, self._unwrap)
+        self._attach_forms()
         self._shadow("_apply", self._apply)
         self._shadow("__deepcopy__", self._deepcopy)
         self._shadow("_replicate_for_data_parallel", self._replicate)
@@ -71,6 +74,10 @@ class Attachment:
         """Restores the module. An entry that others have wrapped since stays, and does nothing."""
         self._restore(vars(self.module))
         self._entries = {}
+        while self._packages:
+            self._packages.pop().detach()
+        if isinstance(self.module, Runner):
+            self.module.uninstall()
 
     def latest(self) -> Census | None:
         """The tensors as sealed, unless an update is in progress."""
@@ -83,13 +90,34 @@ class Attachment:
                 self.steps[key] = self.steps.get(key, 0) + 1
                 self.stepped += 1
 
+    def _attach_forms(self) -> None:
+        """Declares the updates that some forms of model have their own methods for."""
+        census = self.latest()
+        if census is None:
+            return
+        if census.converts_to_save:
+            self._shadow("state_dict", self._apply)
+        for package in census.packages:
+            if not any(known.module is package for known in self._packages):
+                self._packages.append(entries := Attachment(self.guard, package))
+                entries._shadow("load_constants", self._load_constants)
+        if isinstance(self.module, Runner):
+            self.module.install()
+
+    def _load_constants(self, original: Method) -> Method:
+        def load(*args: Any, **kwargs: Any) -> Any:
+            with self.guard._updating(loads=None):
+                return original(*args, **kwargs)
+
+        return load
+
     def _guard_method(self, name: str) -> None:
         """Puts a scan ahead of a method, and again if another library has replaced it since."""
         found = vars(self.module).get(name)
         if self._is_forward(found):
             return
         self._entries.pop(name, None)
-        self._shadow(name, lambda original: entry_point(self.guard, original))
+        self._shadow(name, lambda original: entry_point(self.guard, name, original))
         if name in self._entries:
             self._forwards[self._entries[name][0]] = None
 

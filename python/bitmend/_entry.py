@@ -6,20 +6,23 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from ._dynamo import keep_out_of_graphs, run_eagerly
 from ._report import IntegrityError
+from ._steps import Arguments, Steps
 
 if TYPE_CHECKING:
     from ._guard import Guard
 
 Method = Callable[..., Any]
 
+_FORWARDS = ("forward", "_old_forward", "forward_features")
 _DEFERRED = (GeneratorType, CoroutineType, AsyncGeneratorType)
 
 
-def entry_point(guard: "Guard", original: Method) -> Method:
+def entry_point(guard: "Guard", name: str, original: Method) -> Method:
     """`original` with a scan ahead of it. If it returns work for later, that is scanned for too."""
     thread = guard._thread
     begin, finish = keep_out_of_graphs(guard._begin), keep_out_of_graphs(guard._finish)
-    defer = keep_out_of_graphs(_defer)
+    defer, prepare = keep_out_of_graphs(_defer), keep_out_of_graphs(_prepare)
+    is_forward = name in _FORWARDS
     # torch.compile keeps a few graphs for each code object, so each method needs its own.
     call = FunctionType(_call.__code__.replace(), globals())
 
@@ -27,13 +30,29 @@ def entry_point(guard: "Guard", original: Method) -> Method:
     def guarded(*args: Any, **kwargs: Any) -> Any:
         # torch.compile follows this test, so a nested entry point does not break its graph.
         if thread.inside:
-            return call(original, args, kwargs)
-        tries, interrupt = 1, None
+            if thread.steps is None or not is_forward:
+                return call(original, args, kwargs)
+            begin_step, finish_step = thread.steps
+            # A new object, so that a forward that calls itself is one step.
+            begin_step(step := object())
+            try:
+                return call(original, args, kwargs)
+            finally:
+                finish_step(step)
+        tries, interrupt, arguments, steps = 1, None, None, None
+        if guard._settings.recheck or guard._settings.every_step:
+            arguments, steps = prepare(guard, is_forward, args, kwargs)
         while (forward := begin()) is not None:
             try:
                 try:
                     thread.inside = True
-                    result = call(original, args, kwargs)
+                    if steps is None:
+                        result = call(original, args, kwargs)
+                    else:
+                        with steps.counted():
+                            result = call(original, args, kwargs)
+                        if name == "generate" and type(result) not in _DEFERRED:
+                            steps.check()
                     return defer(guard, result) if type(result) in _DEFERRED else result
                 except (KeyboardInterrupt, SystemExit) as caught:
                     interrupt = caught
@@ -47,10 +66,22 @@ def entry_point(guard: "Guard", original: Method) -> Method:
                     raise interrupt from None
                 if not (error.retryable and guard._core.may_retry(tries)):
                     raise
+                if why := arguments and arguments.used_up():
+                    text = f"{error}. This call is not run again, because {why}; start it afresh"
+                    raise IntegrityError(text, error.damaged, retryable=True) from None
                 tries += 1
         return call(original, args, kwargs)
 
     return guarded
+
+
+def _prepare(
+    guard: "Guard", is_forward: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Arguments | None, Steps | None]:
+    """What `recheck` and `every_step` need for one call."""
+    settings = guard._settings
+    arguments = Arguments(args, kwargs) if settings.recheck else None
+    return arguments, Steps(guard) if settings.every_step and not is_forward else None
 
 
 def _call(method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

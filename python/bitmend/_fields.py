@@ -108,11 +108,20 @@ def words(held: Held) -> list[Word] | None:
         found += [(axes + 8 * axis, size), (axes + 8 * (axis + _INLINE_AXES), stride)]
     if any(_read(address) != value for address, value in found):
         return None
-    counter = _read(impl + OFFSETS.counter)
-    found.append((impl + OFFSETS.counter, counter))
-    if held.version is None:
-        return found
-    version = counter + OFFSETS.version
-    if not counter or _version_at(version) != held.version:
+    counted = version_words(held.tensor, held.version)
+    return counted and found + counted[1:]
+
+
+def version_words(tensor: Tensor, version: int | None) -> list[Word] | None:
+    """The part of `words` that stays as it is until the tensor is written to."""
+    if OFFSETS is None or _read(id(tensor) + OFFSETS.impl) != tensor._cdata:
         return None
-    return [*found, (version, _read(version))]
+    impl = tensor._cdata
+    counter = _read(impl + OFFSETS.counter)
+    found = [(id(tensor) + OFFSETS.impl, impl), (impl + OFFSETS.counter, counter)]
+    if version is None:
+        return found
+    address = counter + OFFSETS.version
+    if not counter or _version_at(address) != version:
+        return None
+    return [*found, (address, _read(address))]

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -25,6 +25,8 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.inside = False
         """In a guarded call, where entry points do not scan."""
+        self.steps: tuple[Callable[[object], None], Callable[[object], None]] | None = None
+        """In `generate` under `every_step`, what to call before and after each forward."""
         self.epoch: int | None = None
         """The state of the weights that autocast's cache dates from."""
         # Gives OpenMP this thread's share of torch.set_num_threads(), as torch's first op would.
@@ -116,13 +118,14 @@ class Guard(BaseGuard):
         self._wrappers.add(old)
 
     def _with_tied(self, names: list[str]) -> list[str]:
-        """These tensors, each under all its names."""
+        """These tensors and their parts, each under all its names."""
         attachment = self._attachment()
         census = attachment and attachment.latest()
         if not census:
             return names
+        names = [*names, *(part for name in names for part in census.parts.get(name, ()))]
         held = filter(None, map(census.tensors.get, names))
-        return [*names, *(name for one in held for name in census.names[id(one.tensor)])]
+        return [*names, *(name for one in held for name in census.names[one.identity])]
 
     def _before_copy(self) -> None:
         """A flip that is waiting for the next scan must not go into a copy."""
@@ -132,8 +135,11 @@ class Guard(BaseGuard):
 
     def _begin(self) -> _native.Forward | None:
         """Starts the scan ahead of a forward, unless this call needs none."""
+        return None if self._thread.inside else self._scan_ahead()
+
+    def _scan_ahead(self) -> _native.Forward | None:
         thread, held = self._thread, self._home.attachment()
-        if thread.inside or self._detached or held is None:
+        if self._detached or held is None:
             return None
         if torch._C._get_tracing_state():
             refuse_torchscript("traced")

@@ -1,11 +1,13 @@
 """One tensor as the core sees it: a region of memory, held so that it cannot be freed."""
 
+import ctypes
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from ._engine import Region
+from ._forms import is_wrapper
 
 FLOATS = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
 _DTYPES = FLOATS | {
@@ -21,10 +23,14 @@ _DTYPES = FLOATS | {
 
 def out_of_reach(tensor: Tensor) -> str | None:
     """Why a tensor is not plain memory that the core can scan, if it is not."""
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        return f"is a {type(tensor).__name__}, which keeps its values elsewhere"
+    if is_wrapper(tensor):
+        return (
+            f"is a {type(tensor).__name__}, which keeps its values elsewhere; give that class a "
+            "__tensor_flatten__ method that names them"
+        )
     if tensor.layout != torch.strided or tensor.is_nested:
-        return f"has layout {'nested' if tensor.is_nested else tensor.layout}"
+        layout = "nested" if tensor.is_nested else tensor.layout
+        return f"has layout {layout}; only dense tensors can be guarded"
     if tensor.dtype in (torch.quint4x2, torch.quint2x4):
         return f"is {tensor.dtype}, which packs several elements into a byte"
     if not (tensor.is_cpu or (tensor.is_cuda and torch.version.hip is None)):
@@ -44,23 +50,40 @@ def _fits_its_storage(tensor: Tensor) -> bool:
     return tensor.numel() == 0 or end <= size
 
 
-def _version(tensor: Tensor) -> int | None:
+def version_of(tensor: Tensor) -> int | None:
     try:
         return tensor._version
     except RuntimeError:  # Tensors made under inference_mode count no writes.
         return None
 
 
+def plain_view(tensor: Tensor) -> Tensor:
+    """The memory of an MKL-DNN tensor, in that library's order. Any other tensor as it is."""
+    if not tensor.is_mkldnn or not hasattr(torch.ops.mkldnn, "_nbytes") or not tensor.numel():
+        return tensor
+    memory = ctypes.c_char * torch.ops.mkldnn._nbytes(tensor)
+    address = torch.ops.mkldnn.data_ptr(tensor)
+    return torch.frombuffer(memory.from_address(address), dtype=tensor.dtype)
+
+
 class Held:
     """A tensor, and the memory that it had when this was made."""
 
-    __slots__ = ("memory", "region", "tensor", "version")
+    __slots__ = ("identity", "memory", "owner", "region", "tensor", "version", "wrappers", "writes")
 
-    def __init__(self, name: str, tensor: Tensor) -> None:
-        self.tensor = tensor
+    def __init__(
+        self, name: str, tensor: Tensor, wrappers: tuple[Tensor, ...] = (), owner: object = None
+    ) -> None:
+        self.identity = id(tensor)
+        self.wrappers = wrappers
+        """The tensors that keep their values in this one, outermost first."""
+        self.owner = None if owner is None else (owner, tensor)
+        """What has a reference of its own to the memory, so that the tensor cannot be moved."""
+        self.tensor = tensor = plain_view(tensor)
         # `.to()` swaps the storage beneath the tensor itself; this alias keeps the old one alive.
         self.memory = tensor.data
-        self.version = _version(tensor)
+        self.version = version_of(tensor)
+        self.writes = self._count_writes()
         axes = tuple(zip(tensor.shape, tensor.stride(), strict=True))
         width = tensor.element_size()
         if width > 8:
@@ -75,7 +98,14 @@ class Held:
 
     def is_written(self) -> bool:
         """Whether torch has recorded a write since."""
-        return _version(self.tensor) != self.version
+        return self._count_writes() != self.writes
+
+    def _count_writes(self) -> int | None:
+        """torch records a write through a wrapper on the wrapper alone."""
+        if not self.wrappers:
+            return version_of(self.tensor)
+        counts = [n for n in map(version_of, (self.tensor, *self.wrappers)) if n is not None]
+        return sum(counts) if counts else None
 
 
 def ordinals(held: Iterable[Held]) -> list[int]:

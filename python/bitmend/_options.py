@@ -20,9 +20,11 @@ class Options(Settings):
     include: tuple[Selector, ...] = ()
     exclude: tuple[Selector, ...] = ()
     methods: tuple[str, ...] = field(default=(), compare=False)
+    every_step: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require("every_step", self.every_step, "True or False", lambda e: isinstance(e, bool))
         for name in self.methods:
             require("methods", name, "names of methods", is_text)
         for option in ("include", "exclude"):

@@ -62,9 +62,9 @@ def refuse_nesting(model: nn.Module, census: "Census") -> None:
         if theirs is model or not sealed:
             continue
         if theirs in model.modules() or model in theirs.modules():
-            guarded = {id(held.tensor) for held in sealed.tensors.values()}
+            guarded = {held.identity for held in sealed.tensors.values()}
             for name, held in census.tensors.items():
-                if id(held.tensor) in guarded:
+                if held.identity in guarded:
                     raise ValueError(
                         f"{name!r} is guarded already, as part of a {type(theirs).__name__}; "
                         "detach that guard, or leave its tensors out with exclude="

@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterable
 from os import PathLike
 from typing import Literal
 
-from torch import nn
-
 from . import _process
 from ._attach import has_method
 from ._census import unwrap
@@ -15,7 +13,7 @@ from ._report import Event
 
 
 def protect(
-    model: nn.Module,
+    model: Callable[..., object],
     *,
     policy: Literal["exact", "zscore"] = "exact",
     threshold: float = 1000.0,
@@ -27,6 +25,7 @@ def protect(
     on_event: Callable[[Event], object] | None = None,
     seal: str | PathLike[str] | None = None,
     scan_fraction: float = 1.0,
+    every_step: bool = False,
     recheck: bool = False,
     scrub_rate: float | None = None,
     methods: str | Iterable[str] | None = None,
@@ -34,13 +33,14 @@ def protect(
     retire: bool = False,
     min_coverage: float = 0.0,
 ) -> Guard:
-    """Seals the model's parameters and buffers, and from now on scans them before each forward.
+    """Seals the model's weights, and from now on scans them before each forward.
 
     A model has one guard: calling this again returns the same one, with the options now given.
 
     Args:
-        model: Any module, on the CPU or on CUDA. It may be scripted, traced, compiled, or wrapped
-            in `DataParallel`.
+        model: Any module, on the CPU or on CUDA. It may be quantized, scripted, traced, frozen,
+            compiled, or wrapped in `DataParallel`. Or a loaded AOTInductor package, or a pipeline
+            that has one `model`.
         policy: `exact` sees any change and repairs it bit for bit. `zscore` sees outliers, NaN and
             Inf in float tensors, and repairs their exponents approximately.
         threshold: The z-score, |w - median| / MAD, over which a value is an outlier.
@@ -58,8 +58,10 @@ def protect(
             `ValueError`, and damage beyond repair `IntegrityError`.
         scan_fraction: Each forward scans at most this share of the weights, in rotation, so that a
             flip is found within ceil(1 / scan_fraction) forwards.
+        every_step: Each forward inside `generate` scans too, and `scan_fraction` rotates over them.
         recheck: Scans again after each forward, and runs it again if a weight changed meanwhile.
-            After three tries it raises `IntegrityError`. The forward must be safe to repeat.
+            After three tries it raises `IntegrityError`, and at once if the call has used up an
+            argument, such as a streamer or a cache. Otherwise the forward must be safe to repeat.
         scrub_rate: Starts a thread that reads the weights at this many bytes a second and repairs
             them, so that an idle model does not collect damage.
         methods: Methods to guard besides `forward`, `generate` and `forward_features`.
@@ -83,6 +85,7 @@ def protect(
         retire=retire,
         min_coverage=min_coverage,
         scan_fraction=scan_fraction,
+        every_step=every_step,
         recheck=recheck,
         scrub_rate=scrub_rate,
         methods=several(methods),

@@ -73,23 +73,37 @@ impl Watcher {
         Ok(watcher)
     }
 
+    /// Refuses a share under `min_coverage`, and warns of what is out of reach. Both name the largest
+    /// such part, whose reason says what to do about it.
     fn check_coverage(&self) -> Result<()> {
         let (listing, least) = (self.listing()?, self.config().min_coverage);
-        let mut sizes = listing.out_of_reach.iter().filter(|_| least > 0.0);
-        if let Some((name, (reason, _))) = sizes.find(|(_, (_, bytes))| bytes.is_none()) {
+        let parts = listing.out_of_reach.iter().rev();
+        let Some((name, (reason, bytes))) =
+            parts.max_by_key(|(_, (_, bytes))| bytes.unwrap_or(usize::MAX))
+        else {
+            return Ok(());
+        };
+        if bytes.is_none() && least > 0.0 {
             return Err(Error::Invalid(printable(&format!(
-                "min_coverage cannot be met, because the size of '{name}' is not known: {reason}"
+                "min_coverage cannot be met, because the size of '{name}' is not known: it {reason}"
             ))));
         }
-        self.coverage().require(least)?;
-        if let Some((name, (reason, _))) = listing.out_of_reach.first_key_value() {
-            let more = match listing.out_of_reach.len() - 1 {
-                0 => String::new(),
-                others => format!("; see coverage.skipped for {others} more"),
-            };
-            let text = printable(&format!("'{name}' is not guarded: it {reason}{more}"));
-            self.log(Line::new("coverage", text));
+        let share = self.coverage().share;
+        let amount = match bytes {
+            Some(_) => format!("only {:.1}%", (1000.0 * share).floor() / 10.0),
+            None => "an unknown share".into(),
+        };
+        let text = format!("{amount} of the weights' bytes can be guarded");
+        let part = format!("'{name}' is not guarded: it {reason}");
+        if share < least {
+            let text = format!("{text}, and min_coverage is {least}. {part}");
+            return Err(Error::Invalid(printable(&text)));
         }
+        let more = match listing.out_of_reach.len() - 1 {
+            0 => String::new(),
+            others => format!("; see coverage.skipped for {others} more"),
+        };
+        self.log(Line::new("coverage", printable(&format!("{text}. {part}{more}"))));
         Ok(())
     }
 

@@ -1,0 +1,147 @@
+"""Where a model keeps weights besides its plain parameters and buffers."""
+
+import re
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, jit, nn
+
+Table = tuple[dict[str, Any], list[tuple[object] | None]]
+"""A dict and its values, in order. None stands for an entry that may hold anything."""
+
+_STATE = re.compile(r"quant|scale|zero|absmax|codebook|^s?cb$", re.IGNORECASE)
+_NOT_STATE = re.compile(r"input|output|cache|last|workspace|scratch|config|hook", re.IGNORECASE)
+_WHOLE_NUMBERS = (torch.int8, torch.uint8, torch.int16, torch.int32)
+_DEEPEST = 4
+MODULE_FIELDS = frozenset(vars(nn.Module()))
+"""The attributes that torch gives every module."""
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether it is of a subclass that keeps its values in other tensors."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def leaves(tensor: Tensor) -> dict[str, Tensor]:
+    """The attributes in which a wrapper says that it keeps its values, if it is one and does."""
+    if not is_wrapper(tensor) or not hasattr(tensor, "__tensor_flatten__"):
+        return {}
+    found = {key: getattr(tensor, key) for key in tensor.__tensor_flatten__()[0]}
+    return {key: leaf for key, leaf in found.items() if isinstance(leaf, Tensor)}
+
+
+def channel_scales(tensor: Tensor) -> dict[str, Tensor]:
+    """What one of torch's own quantized tensors keeps outside its storage."""
+    if not tensor.is_quantized or tensor.qscheme() == torch.per_tensor_affine:  # type: ignore[comparison-overlap]
+        return {}
+    return {
+        "scales": tensor.q_per_channel_scales(),
+        "zero_points": tensor.q_per_channel_zero_points(),
+    }
+
+
+def is_special_parameter(tensor: Tensor) -> bool:
+    """Whether it is of a library's own class of parameter."""
+    return nn.Parameter in type(tensor).__mro__[1:]
+
+
+def is_quantized(tensor: Tensor) -> bool:
+    """Whether this may be a weight that means nothing without scales."""
+    if is_wrapper(tensor) or is_special_parameter(tensor):
+        return True
+    is_narrow = tensor.dtype in _WHOLE_NUMBERS or (
+        tensor.is_floating_point() and tensor.element_size() == 1
+    )
+    return is_narrow and tensor.dim() > 0
+
+
+class State:
+    """The quantization state of one module: the tensors that hang off it or off its weights.
+
+    A tensor that is merely an attribute may be a cache or scratch space, which the model writes to
+    without a record. So it counts only on a quantized weight, or under a name that says what it is.
+    """
+
+    def __init__(self, module: nn.Module, own: dict[str, Tensor]) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self.tables: list[Table] = []
+        """What changes when one of the tensors is replaced, or another joins them."""
+        self._seen: set[int] = set()
+        weights = {key: tensor for key, tensor in own.items() if is_quantized(tensor)}
+        for key, tensor in weights.items():
+            if not is_wrapper(tensor):
+                self._search(f"{key}.", vars(tensor), is_state=True, depth=_DEEPEST)
+        if weights:
+            self._search("", vars(module), is_state=False, depth=_DEEPEST)
+
+    def _search(self, prefix: str, table: dict[Any, Any], is_state: bool, depth: int) -> None:
+        watched: list[tuple[object] | None] = []
+        for key, value in list(table.items()):
+            name, inner = str(key), _attributes(value)
+            is_named = is_state or bool(_STATE.search(name) or _STATE.search(type(value).__name__))
+            if name in MODULE_FIELDS or (not is_state and _NOT_STATE.search(name)):
+                watched.append(None)
+                continue
+            if isinstance(value, Tensor) and is_named:
+                self.tensors[prefix + name] = value
+            elif inner is not None and depth and id(value) not in self._seen:
+                self._seen.add(id(value))
+                self._search(f"{prefix}{name}.", inner, is_named, depth - 1)
+            matters = inner is not None or (is_named and (value is None or isinstance(value, Tensor)))
+            watched.append((value,) if matters else None)
+        self.tables.append((table, watched))
+
+
+def _attributes(value: object) -> dict[Any, Any] | None:
+    """What a helper object or a small container holds."""
+    if isinstance(value, (Tensor, ModuleType)) or callable(value):
+        return None
+    if isinstance(value, (dict, list, tuple)):
+        if not 0 < len(value) <= 32:
+            return None
+        return value if isinstance(value, dict) else dict(enumerate(value))
+    found = getattr(value, "__dict__", None)
+    return found if isinstance(found, dict) else None
+
+
+def is_frozen(module: jit.ScriptModule) -> bool:
+    """Freezing drops every attribute that it is not told to keep, even this one."""
+    return not module._c.hasattr("training")
+
+
+def constants(module: jit.ScriptModule) -> dict[str, Tensor | torch.ScriptObject]:
+    """The tensors and the native objects in the graphs of a scripted module's own methods."""
+    found: dict[str, Tensor | torch.ScriptObject] = {}
+    for method, node in _constant_nodes(module):
+        name = node.output().debugName().removeprefix("self.")
+        name = f"{'' if method == 'forward' else method + '.'}{'constant' * name.isdigit()}{name}"
+        is_tensor = node.kindOf(key := node.attributeNames()[0]) == "t"
+        value = node.t(key) if is_tensor else node.output().toIValue()
+        found.update(_inside(name, value))
+    return found
+
+
+def _constant_nodes(module: jit.ScriptModule) -> Iterator[tuple[str, Any]]:
+    for method in module._c._method_names():
+        graph = module._c._get_method(method).graph
+        for kind in ("prim::Constant", "prim::ConstantMKLDNNTensor"):
+            for node in graph.findAllNodes(kind):
+                if any(node.kindOf(key) in ("t", "ts", "ival") for key in node.attributeNames()):
+                    yield method, node
+
+
+def _inside(name: str, value: object) -> Iterator[tuple[str, Tensor | torch.ScriptObject]]:
+    if isinstance(value, (Tensor, torch.ScriptObject)):
+        yield name, value
+    elif isinstance(value, (list, tuple, dict)):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _inside(f"{name}.{key}", item)
+
+
+def attributes(module: jit.ScriptModule) -> dict[str, object]:
+    """What a scripted module holds in C++, besides its parameters, buffers and children."""
+    names = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
+    listed = (module._parameters, module._buffers, module._modules)
+    return {key: value for key, value in names if not any(key in table for table in listed)}
