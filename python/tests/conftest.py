@@ -6,6 +6,9 @@ import torch
 
 from support import Net
 
+# On some processors, importing bitsandbytes (as peft does) would fetch native code from the Hub.
+os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={os.devnull}"
+
 
 @pytest.fixture(autouse=True)
 def _seeded():
