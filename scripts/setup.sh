@@ -4,6 +4,8 @@
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 VENV=$ROOT/.deps/venv
+# On some processors, importing bitsandbytes (as peft does) would fetch native code from the Hub.
+export LOCAL_KERNELS=kernels-community/quantization-bitsandbytes=/dev/null
 # The release that the tch in Cargo.toml was generated from.
 TORCH_VERSION=2.11.0
 TORCHVISION_VERSION=0.26.0
@@ -41,6 +43,7 @@ need_test_packages() {
     need_python_packages pytest:pytest numpy:numpy "torchvision:torchvision==$TORCHVISION_VERSION" \
         PIL:pillow safetensors:safetensors timm:timm transformers:transformers ray:ray \
         gguf:gguf onnx:onnx peft:peft accelerate:accelerate \
+        torchao:torchao optimum.quanto:optimum-quanto bitsandbytes:bitsandbytes \
         prometheus_client:prometheus-client
 }
 

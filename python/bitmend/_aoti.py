@@ -71,7 +71,7 @@ class Constants:
         self.tensors: dict[str, Tensor] = {}
         self.uses: dict[str, Use] = {}
         """What the compiled code does with each constant. Empty if they cannot be reached."""
-        if _get_runner() is not None and _is_pybind(type(self.loader)):
+        if _fields.OFFSETS and _is_pybind(type(self.loader)) and _get_runner() is not None:
             if self.loader not in _uses:
                 _uses[self.loader] = _read_uses(self.loader)
             self.tensors, self.uses = _extract(self.loader), _uses[self.loader]
@@ -89,7 +89,7 @@ def _is_pybind(kind: type) -> bool:
 @functools.cache
 def _get_runner() -> Any:
     runner = getattr(getattr(torch._C, "_aoti", None), "AOTIModelContainerRunnerCpu", None)
-    if _fields.OFFSETS is None or not hasattr(runner, "extract_constants_map"):
+    if not hasattr(runner, "extract_constants_map"):
         return None
     try:
         library = ctypes.PyDLL(str(Path(torch.__file__).parent / "lib/libtorch_cpu.so"))

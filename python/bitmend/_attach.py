@@ -63,7 +63,7 @@ class Attachment:
             return
         for name in UNWRAPPERS if hasattr(self.module, "peft_config") else ():
             self._shadow(name, self._unwrap)
-        self._attach_forms()
+        self.attach_forms()
         self._shadow("_apply", self._apply)
         self._shadow("__deepcopy__", self._deepcopy)
         self._shadow("_replicate_for_data_parallel", self._replicate)
@@ -90,13 +90,16 @@ class Attachment:
                 self.steps[key] = self.steps.get(key, 0) + 1
                 self.stepped += 1
 
-    def _attach_forms(self) -> None:
+    def attach_forms(self) -> None:
         """Declares the updates that some forms of model have their own methods for."""
         census = self.latest()
-        if census is None:
+        if census is None or not self._entries:
             return
         if census.converts_to_save:
             self._shadow("state_dict", self._apply)
+        for gone in [known for known in self._packages if known.module not in census.packages]:
+            self._packages.remove(gone)
+            gone.detach()
         for package in census.packages:
             if not any(known.module is package for known in self._packages):
                 self._packages.append(entries := Attachment(self.guard, package))

@@ -180,7 +180,7 @@ def _address_of(view: memoryview) -> int:
 
 def _region(name: str, layout: dict[str, Any], dtype_name: str, ordinal: int | None) -> Region:
     order, kind, digits = layout["typestr"][0], layout["typestr"][1], layout["typestr"][2:]
-    if kind not in "biufcV" or any("O" in field[1] for field in layout.get("descr", ())):
+    if kind not in "biufcV" or "'|O'" in repr(layout.get("descr")):
         raise TypeError(f"{name!r} holds {dtype_name or 'objects'}, not numbers or bytes")
     width, shape = int(digits), layout["shape"]
     strides = layout.get("strides")

@@ -141,10 +141,11 @@ class Census:
             for key, value in _forms.constants(module).items():
                 if isinstance(value, Tensor):
                     yield _Found(prefix + key, value, owners, (prefix[:-1],), memory_owner=module)
-        for name, value in _attributes(prefix, module):
-            if _aoti.is_package(value):
-                is_model = isinstance(module, _aoti.Runner)
-                yield from self._find_constants("" if is_model else name, value, owners)
+        if packages := _packages(prefix, module):
+            self._checks.append(lambda: _packages(prefix, module) == packages)
+        for name, package in packages.items():
+            is_model = isinstance(module, _aoti.Runner)
+            yield from self._find_constants("" if is_model else name, package, owners)
 
     def _open(self, found: _Found) -> Iterator[_Found]:
         """A plain tensor, or the leaves of a wrapper."""
@@ -373,6 +374,10 @@ def _attributes(prefix: str, module: nn.Module) -> Iterator[tuple[str, object]]:
     for key in list(table):
         if key not in _forms.MODULE_FIELDS:
             yield from _unreached.contents(prefix + key, table.get(key))
+
+
+def _packages(prefix: str, module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in _attributes(prefix, module) if _aoti.is_package(value)}
 
 
 def _get(tensor: Tensor, key: str) -> object:

@@ -128,7 +128,8 @@ def _constant_nodes(module: jit.ScriptModule) -> Iterator[tuple[str, Any]]:
         graph = module._c._get_method(method).graph
         for kind in ("prim::Constant", "prim::ConstantMKLDNNTensor"):
             for node in graph.findAllNodes(kind):
-                if any(node.kindOf(key) in ("t", "ts", "ival") for key in node.attributeNames()):
+                kinds = {node.kindOf(key) for key in node.attributeNames()}
+                if node.hasUses() and kinds & {"t", "ts", "ival"}:
                     yield method, node
 
 

@@ -2,8 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import torch
@@ -84,6 +84,14 @@ class Guard(BaseGuard):
 
     def _owner(self) -> object:
         return self._home.attachment()
+
+    @contextmanager
+    def _updating(self, loads: Sequence[str] | None) -> Iterator[None]:
+        with super()._updating(loads):
+            yield
+        # The update may have quantized the model, or given it another package.
+        if attachment := self._attachment():
+            attachment.attach_forms()
 
     def _refer_to(self, attachment: Attachment) -> "weakref.ref[Attachment]":
         guard = weakref.ref(self)

@@ -27,8 +27,8 @@ ADVICE = {
 """For what is reported only if it is large."""
 _OWN_MEMORY = "; give its weights to bitmend.protect_buffers if it lets you supply their memory"
 PACKAGE = (
-    "is an AOTInductor package whose constants cannot be reached in this version of torch, or "
-    "without its source; load your own with load_constants(user_managed=True), and guard those"
+    "is an AOTInductor package whose constants cannot be reached in this version of torch; give "
+    "it your own with load_constants(user_managed=True), and those to bitmend.protect_buffers"
 )
 MAYBE_WRITTEN = (
     "is a constant that the compiled code may write to; if it is a weight, export it as a parameter"

@@ -10,6 +10,11 @@ from support import Net
 os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={os.devnull}"
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and "slow" not in item.config.getoption("markexpr"):
+        pytest.skip("takes minutes; run it with -m slow")
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -76,6 +77,17 @@ def optimized(model):
     return torch.jit.optimize_for_inference(frozen(model))
 
 
+@contextmanager
+def one_rank():
+    """A device mesh. Its back end opens no socket; with one rank there is nothing to send."""
+    store = library("torch.testing._internal.distributed.fake_pg").FakeStore()
+    torch.distributed.init_process_group("fake", store=store, rank=0, world_size=1)
+    try:
+        yield library("torch.distributed.tensor").init_device_mesh("cpu", (1,))
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def memory_of(layer):
     """The tensors that one quantized layer computes from, by the names that its library documents."""
     weight = layer.weight
@@ -129,10 +141,10 @@ def prove(model, answer, damages, **options):
         return guard.coverage
 
 
-def injections(model, names):
+def injections(model, names, flips=8):
     """Damages for memory that only Bitmend's injector can reach."""
 
     def damage(name):
-        return lambda: bitmend.inject(model, f"flips=8,bits=exponent,tensors={name}", seed=1)
+        return lambda: bitmend.inject(model, f"flips={flips},bits=exponent,tensors={name}", seed=1)
 
     return {name: damage(name) for name in names}

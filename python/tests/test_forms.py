@@ -64,8 +64,8 @@ def test_inject_reaches_all_that_the_guard_does(quantize):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("quantize", [forms.bnb8, forms.bnb4, forms.quanto])
 def test_a_first_forward_may_rearrange_the_weights_in_any_thread(quantize, mode):
-    model = quantize(mlp())
-    clean = copy.deepcopy(model)(X)
+    model = quantize(copy.deepcopy(original := mlp()))
+    clean = quantize(original)(X)
     guard = bitmend.protect(model)
     with ThreadPoolExecutor(1) as pool:
         serve = mode()(model.__call__)
@@ -188,22 +188,28 @@ def test_the_scales_of_torchs_own_quantized_tensors():
 
 
 def test_the_local_shard_of_a_dtensor():
-    tensor = library("torch.distributed.tensor")
     parallel = library("torch.distributed.tensor.parallel")
-    # This back end opens no socket. With one rank there is nothing to send.
-    store = library("torch.testing._internal.distributed.fake_pg").FakeStore()
-    torch.distributed.init_process_group("fake", store=store, rank=0, world_size=1)
-    try:
+    with forms.one_rank() as mesh:
         plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
-        model = parallel.parallelize_module(mlp(), tensor.init_device_mesh("cpu", (1,)), plan)
+        model = parallel.parallelize_module(mlp(), mesh, plan, src_data_rank=None)
         shard = model[0].weight.to_local()
         assert prove(model, lambda: model(X) + 0, {"shard": partial(scatter, shard)}).share == 1
         guard = bitmend.protect(model)
         model[0].weight.mul_(2)
         with pytest.raises(bitmend.WeightsChanged, match=r"0\.weight\._local_tensor"):
             guard.scan()
-    finally:
-        torch.distributed.destroy_process_group()
+
+
+def test_a_fully_sharded_model_serves():
+    fsdp, model = library("torch.distributed.fsdp"), mlp()
+    clean = model(X)
+    with forms.one_rank() as mesh:
+        for module in (model[0], model[2], model):
+            fsdp.fully_shard(module, mesh=mesh, reshard_after_forward=True)
+        guard = bitmend.protect(model)
+        assert same(model(X), clean) and guard.coverage.share == 1
+        scatter(model[0].weight.to_local())
+        assert same(model(X), clean) and guard.stats.repaired
 
 
 def reloaded(model):
@@ -328,3 +334,21 @@ def test_a_pipeline_of_several_modules_is_told_apart():
     pipeline = types.SimpleNamespace(unet=mlp(), vae=mlp(), steps=3)
     with pytest.raises(TypeError, match=r"pass each of its modules: \.unet, \.vae"):
         bitmend.protect(pipeline)
+
+
+def test_the_source_of_a_package_tells_what_it_writes():
+    from bitmend._aoti import uses_in
+
+    lines = {
+        "summed": ("cpp_fused_0((const float*)(@.data_ptr()), (float*)(buf0.data_ptr()));", "read"),
+        "total": ("cpp_fused_1((const float*)(@.data_ptr()), (float*)(@.data_ptr()));", "written"),
+        "mixer": ("AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_cpu_mm_out(buf5, buf4, @));", "read"),
+        "cache": ("AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(@, buf5, 0));", "written"),
+        "aliased": ("auto buf6 = reinterpret_tensor_wrapper(@, 2, sizes, strides, 0L);", "unknown"),
+    }
+    head, body = "", "void AOTInductorModel::run_impl(\n"
+    for index, (name, (line, _)) in enumerate(lines.items()):
+        fields = {"name": f'"{name}"', "type": "ConstantType::Buffer", "original_fqn": f'"{name}"'}
+        head += "".join(f"constants_info_[{index}].{k} = {v};\n" for k, v in fields.items())
+        body += f"auto& {name} = constants_->at({index});\n{line.replace('@', name)}\n"
+    assert uses_in(head + body) == {name: use for name, (_, use) in lines.items()}

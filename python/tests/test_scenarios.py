@@ -56,17 +56,35 @@ class Run:
     def __init__(self, options, folder):
         self.rng = np.random.default_rng(0)
         self.first = {name: self.weights(name) for name in COUNTS}
-        self.written, self.model = dict(self.first), Model(self.first)
+        self.written = dict(self.first)
         save_file(self.first, file := folder / "m.safetensors")
         words = {"true": True, "false": False, "copy": True, "file": file, "1e8": 1e8}
         pairs = (option.split("=") for option in options.split())
-        self.guard = bitmend.protect(self.model, **{k: words.get(v, v) for k, v in pairs})
+        self.guard = self.start({k: words.get(v, v) for k, v in pairs})
+
+    @classmethod
+    def through(cls, line, folder):
+        options, steps = line.split(": ")
+        run = cls(options, folder)
+        with run.guard:
+            for step in steps.split(", "):
+                run.step(*step.split())
+
+    def start(self, options):
+        self.model = Model(self.first)
+        return bitmend.protect(self.model, **options)
+
+    def bits(self, name):
+        return bits(getattr(self.model, name))
+
+    def declared(self, how):
+        return self.guard.updating() if how == "declare" else nullcontext()
 
     def weights(self, name):
         return self.rng.normal(0, 0.05, COUNTS[name]).astype(np.float32)
 
     def fault(self, kind, name):
-        view, count, before = bits(getattr(self.model, name)), COUNTS[name], self.model.read()
+        view, count, before = self.bits(name), COUNTS[name], self.model.read()
         if kind == "flip":
             view[77] ^= 1 << 30
         elif kind == "wipe":
@@ -91,7 +109,7 @@ class Run:
             "move": lambda tensor: setattr(tensor, "data", tensor.data.clone()),
         }[what]
         tensor, expected = getattr(self.model, name), torch.tensor(self.written[name])
-        with self.guard.updating() if how == "declare" else nullcontext():
+        with self.declared(how):
             change(tensor.data if how == "hide" else tensor)
         change(expected)
         self.written[name] = expected.numpy()
@@ -168,8 +186,4 @@ class Run:
 @pytest.mark.parametrize("line", LINES)
 @torch.no_grad()
 def test_a_torch_model_passes(line, tmp_path):
-    options, steps = line.split(": ")
-    run = Run(options, tmp_path)
-    with run.guard:
-        for step in steps.split(", "):
-            run.step(*step.split())
+    Run.through(line, tmp_path)
