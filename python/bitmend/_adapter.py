@@ -68,7 +68,7 @@ class Adapter:
         ]
         missed = {name: (why, census.sizes.get(name)) for name, why in census.out_of_reach.items()}
         lease = Lease(attachment, census, stepped)
-        attachment.censuses[lease] = census
+        attachment.censuses[id(lease)] = census
         return Listing(weights, census.left_out, missed, census.refusal(), lease)
 
     def stream(self, ordinal: int) -> int | None:
@@ -101,11 +101,13 @@ class Adapter:
 class Lease:
     """The core's hold on a census, which the model's attachment owns for as long as this lives."""
 
-    def __init__(
-        self, attachment: "Attachment", census: Census, stepped: int
-    ) -> None:
+    def __init__(self, attachment: "Attachment", census: Census, stepped: int) -> None:
         self._attachment, self._census = weakref.ref(attachment), weakref.ref(census)
         self._stepped = stepped
+
+    def __del__(self) -> None:
+        if attachment := self._attachment():
+            attachment.censuses.pop(id(self), None)
 
     def is_current(self) -> bool:
         attachment, census = self._attachment(), self._census()

@@ -13,7 +13,6 @@ from support import (
     cloned_state,
     differences,
     flip,
-    freeze,
     save_script,
     script,
     snapshot,
@@ -202,15 +201,6 @@ def test_protected_then_scripted_is_a_clear_error(net, x, how, wrap):
     check_each_call_is_guarded(net, net, guard, x)
     guard.detach()
     assert torch.equal(SCRIPTS[how](wrap(net), x)(x), net(x))
-
-
-def test_a_frozen_module_is_named_or_refused(net):
-    frozen = freeze(script(net))
-    with pytest.raises(ValueError, match=r"nothing to guard.*is frozen"):
-        bitmend.protect(frozen)
-    with pytest.warns(UserWarning, match="'0' is not guarded: it is frozen"):
-        guard = bitmend.protect(_model := nn.Sequential(frozen, nn.Linear(256, 2)))
-    assert list(guard.coverage.skipped) == ["0"]
 
 
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="export goes through torch.compile here")

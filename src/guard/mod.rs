@@ -27,6 +27,7 @@ use std::time::SystemTime;
 
 pub(crate) use self::adopt::{Adoption, Claim, Occasion};
 pub use self::forward::Pending;
+pub(crate) use self::forward::is_passing;
 pub(crate) use self::pass::{Finding, Found, Pass, Request};
 pub(crate) use self::scan::Extent;
 pub(crate) use self::scrub::Scrubber;
@@ -109,7 +110,7 @@ impl Guard {
         config.validate()?;
         let backup = backup::Backup::new(&config)?;
         // SAFETY: passed on from the caller.
-        let sidecar::load::Restored { mut report, warnings, .. } =
+        let sidecar::load::Restored { mut report, warnings } =
             unsafe { sidecar::load::restore(&regions, &config)? };
         // SAFETY: passed on from the caller.
         let seal = unsafe { Seal::new(regions, &config)? };

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use super::follow::Moment;
+use super::follow::{Moment, Settled};
 use super::listing::names;
 use super::watcher::Watcher;
 use crate::config::OnUpdate;
@@ -15,6 +15,8 @@ use crate::text::printable;
 
 /// Weights that never stand still are judged after this long all the same.
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
+/// Tensors that another thread writes to without pause are left out of a scan after so many tries.
+const MOST_INTERRUPTIONS: usize = 3;
 /// The most bytes of stuck memory that a process holds in whole tensors.
 const MOST_RELOCATED: usize = 1 << 30;
 static RELOCATED: AtomicUsize = AtomicUsize::new(0);
@@ -57,9 +59,15 @@ impl Watcher {
                     if pending.report.repaired + pending.report.approximate > 0 {
                         self.epoch.fetch_add(1, SeqCst);
                     }
-                    let raced = repairs && judges && self.undo_race(&pending.report.events, request.leave_out)?;
+                    let raced = repairs
+                        && judges
+                        && self.undo_race(&pending.report.events, request.leave_out)?;
                     // A scan that is queued has to be heard, and the forward's end looks again.
-                    return Ok(if raced && !pending.is_queued() { Scanned::Interrupted } else { Scanned::Done(pending) });
+                    return Ok(if raced && !pending.is_queued() {
+                        Scanned::Interrupted
+                    } else {
+                        Scanned::Done(pending)
+                    });
                 }
                 Err(Error::Integrity(error)) => {
                     self.epoch.fetch_add(1, SeqCst);
@@ -89,7 +97,10 @@ impl Watcher {
                     Finding::Fault => {}
                     Finding::Update(names) => return Ok(Scanned::Updated(names)),
                     Finding::Doubt(damage) => {
-                        return Ok(Scanned::Doubtful(found, IntegrityError::new(Cause::Doubtful, damage)));
+                        return Ok(Scanned::Doubtful(
+                            found,
+                            IntegrityError::new(Cause::Doubtful, damage),
+                        ));
                     }
                 }
             }
@@ -114,7 +125,9 @@ impl Watcher {
     pub fn undo_race(&self, events: &[Event], known: &[String]) -> Result<bool> {
         let changed = self.recorded(known)?;
         if !changed.is_empty() && self.listing()?.is_whole() {
-            self.call(|guard| guard.put_back(events.iter().filter(|e| changed.contains(&e.tensor))))?;
+            self.call(|guard| {
+                guard.put_back(events.iter().filter(|e| changed.contains(&e.tensor)))
+            })?;
         }
         Ok(!changed.is_empty())
     }
@@ -125,7 +138,9 @@ impl Watcher {
         let mut rewritten = Vec::new();
         loop {
             match self.pass(&Request { leave_out: &leave_out, ..Request::now(Extent::Whole) }) {
-                Ok(Scanned::Updated(names)) if names.iter().any(|name| !leave_out.contains(name)) => {
+                Ok(Scanned::Updated(names))
+                    if names.iter().any(|name| !leave_out.contains(name)) =>
+                {
                     leave_out.extend(names.clone());
                     rewritten.extend(names);
                 }
@@ -143,12 +158,19 @@ impl Watcher {
         is_quiet: bool,
         on_update: OnUpdate,
     ) -> Result<Option<Pending>> {
+        let (mut interruptions, mut restless) = (0, Vec::new());
         loop {
-            if self.settle(Moment::Before, is_quiet)? == super::follow::Settled::NotYet {
+            if self.settle(Moment::Before, is_quiet)? == Settled::NotYet {
                 return Ok(None);
             }
-            let refusal: Error = match self.pass(request) {
-                Ok(Scanned::Interrupted) => continue,
+            let refusal: Error = match self.pass(&Request { leave_out: &restless, ..*request }) {
+                Ok(Scanned::Interrupted) => {
+                    interruptions += 1;
+                    if interruptions >= MOST_INTERRUPTIONS && self.listing()?.gpus.is_empty() {
+                        restless.extend(self.recorded(&restless)?);
+                    }
+                    continue;
+                }
                 Ok(Scanned::Done(pending)) => {
                     self.notes.lock().refused = None;
                     return Ok(Some(pending));
@@ -158,11 +180,20 @@ impl Watcher {
                     return Err(error);
                 }
                 Ok(Scanned::Doubtful(_, error)) => error.into(),
-                Ok(Scanned::Updated(names)) if on_update == OnUpdate::Error => unrecorded(&names[0]).into(),
-                Ok(Scanned::Updated(_)) if !is_quiet && self.running.load(SeqCst) > 0 => return Ok(None),
+                Ok(Scanned::Updated(names)) if on_update == OnUpdate::Error => {
+                    unrecorded(&names[0]).into()
+                }
+                Ok(Scanned::Updated(_)) if !is_quiet && self.running.load(SeqCst) > 0 => {
+                    return Ok(None);
+                }
                 Ok(Scanned::Updated(mut names)) => {
                     names.extend(self.repair_others(names.clone())?);
-                    self.adopt(self.adapter.weights()?, &names, Claim::Untouched, Occasion::Update)?;
+                    self.adopt(
+                        self.adapter.weights()?,
+                        &names,
+                        Claim::Untouched,
+                        Occasion::Update,
+                    )?;
                     continue;
                 }
             };
