@@ -99,11 +99,17 @@ def main() -> None:
 
     plain, around = map(statistics.median, zip(*samples["off"], strict=True))
     print(f"torch {torch.__version__}, {options.dtype}, {options.threads} thread(s)")
-    print(f"processor time, medians of {options.rounds} rounds; unguarded {1e3 * plain:.1f} ms a token")
-    print("scan_fraction  guard, ms  of a token  whole token, each round    delay: mean, longest, bound")
+    print(
+        f"processor time, medians of {options.rounds} rounds; unguarded {1e3 * plain:.1f} ms a token"
+    )
+    print(
+        "scan_fraction  guard, ms  of a token  whole token, each round    delay: mean, longest, bound"
+    )
     for case, fraction in FRACTIONS.items():
         cost = statistics.median(outside for _, outside in samples[case]) - around
-        ratios = sorted(on[0] / off[0] for on, off in zip(samples[case], samples["off"], strict=True))
+        ratios = sorted(
+            on[0] / off[0] for on, off in zip(samples[case], samples["off"], strict=True)
+        )
         spread = f"{statistics.median(ratios):.3f} ({ratios[0]:.3f} to {ratios[-1]:.3f})"
         late = delays(model, fraction, options.flips)
         delay = f"{statistics.mean(late):.0f}, {max(late)}, {round(1 / fraction)} tokens"

@@ -10,6 +10,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, suppress
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,7 @@ from ._aoti import Runner
 from ._census import Census
 from ._dynamo import keep_out_of_graphs, run_eagerly
 from ._entry import Method, entry_point, refuse_torchscript
-from ._report import IntegrityError, warn
+from ._report import IntegrityError, WeightsChanged, warn
 
 if TYPE_CHECKING:
     from ._guard import Guard
@@ -96,7 +97,7 @@ class Attachment:
         if census is None or not self._entries:
             return
         if census.converts_to_save:
-            self._shadow("state_dict", self._apply)
+            self._shadow("state_dict", self._state_dict)
         for gone in [known for known in self._packages if known.module not in census.packages]:
             self._packages.remove(gone)
             gone.detach()
@@ -106,6 +107,16 @@ class Attachment:
                 entries._shadow("load_constants", self._load_constants)
         if isinstance(self.module, Runner):
             self.module.install()
+
+    def _state_dict(self, original: Method) -> Method:
+        def state_dict(*args: Any, **kwargs: Any) -> Any:
+            with ExitStack() as stack:
+                # An update that nobody declared is the next forward's to refuse.
+                with suppress(WeightsChanged):
+                    stack.enter_context(self.guard._updating(loads=[]))
+                return original(*args, **kwargs)
+
+        return state_dict
 
     def _load_constants(self, original: Method) -> Method:
         def load(*args: Any, **kwargs: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
@@ -64,6 +64,8 @@ class Census:
         self._options = options
         self._norms: dict[str, nn.Module] = {}
         self._state: dict[str, _Found] = {}
+        self._attributes: dict[str, list[tuple[str, object]]] = {}
+        self._scratch: list[tuple[str, Tensor, tuple[nn.Module, ...]]] = []
         self._doubtful: dict[str, tuple[str, int]] = {}
         self._tables: list[_forms.Table] = []
         self._probes: list[_Probe] = []
@@ -77,6 +79,9 @@ class Census:
             self._sort(found)
             for prefix, owners in modules:
                 self._note_module(prefix, owners)
+            while self._scratch:
+                name, leaf, owners = self._scratch.pop()
+                self._note_loose(name, [leaf], owners, _unreached.SCRATCH)
             self._weigh_doubtful()
             self._watch = self._make_watch(modules)
         self.devices = ordinals(self.tensors.values())
@@ -133,7 +138,9 @@ class Census:
             yield from self._open(one)
         for key, tensor in state.tensors.items():
             weight = key.partition(".")[0]
-            part_of = tuple(prefix + k for k in own if k == weight or (weight not in own and k == "weight"))
+            part_of = tuple(
+                prefix + k for k in own if k == weight or (weight not in own and k == "weight")
+            )
             one = _Found(prefix + key, tensor, owners, part_of, own_writes="expected")
             self._state[one.name] = one
             yield from self._open(one)
@@ -141,8 +148,9 @@ class Census:
             for key, value in _forms.constants(module).items():
                 if isinstance(value, Tensor):
                     yield _Found(prefix + key, value, owners, (prefix[:-1],), memory_owner=module)
-        if packages := _packages(prefix, module):
-            self._checks.append(lambda: _packages(prefix, module) == packages)
+        self._attributes[prefix] = list(_attributes(prefix, module))
+        if packages := _packages(self._attributes[prefix]):
+            self._checks.append(lambda: _packages(_attributes(prefix, module)) == packages)
         for name, package in packages.items():
             is_model = isinstance(module, _aoti.Runner)
             yield from self._find_constants("" if is_model else name, package, owners)
@@ -162,6 +170,9 @@ class Census:
             return
         self.names[id(tensor)].append(found.name)
         for key, leaf in leaves.items():
+            if _forms.SCRATCH.search(key):
+                self._scratch.append((f"{found.name}.{key}", leaf, found.owners))
+                continue
             self._probes.append((partial(_get, tensor), key, leaf))
             wrappers = (*found.wrappers, tensor)
             yield from self._open(
@@ -247,7 +258,7 @@ class Census:
     def _note_module(self, prefix: str, owners: tuple[nn.Module, ...]) -> None:
         """Notes what else a module holds, and whether it is a norm."""
         module = owners[-1]
-        others = [(name, value, _unreached.LOOSE) for name, value in _attributes(prefix, module)]
+        others = [(name, value, _unreached.LOOSE) for name, value in self._attributes.pop(prefix)]
         if isinstance(module, jit.ScriptModule):
             constants = _forms.constants(module).items()
             others += [(prefix + key, value, _unreached.TRACED) for key, value in constants]
@@ -297,7 +308,9 @@ class Census:
 
     def _weigh_doubtful(self) -> None:
         """A few counters and masks are no cause for a warning; most of a model's bytes are."""
-        guarded = sum(held.memory.numel() * held.memory.element_size() for held in self.tensors.values())
+        guarded = sum(
+            held.memory.numel() * held.memory.element_size() for held in self.tensors.values()
+        )
         is_slight = sum(size for _, size in self._doubtful.values()) <= _SLIGHT * guarded
         for name, (reason, size) in self._doubtful.items():
             if is_slight or not size:
@@ -371,13 +384,13 @@ def _own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 def _attributes(prefix: str, module: nn.Module) -> Iterator[tuple[str, object]]:
     """What a module holds besides its parameters, buffers and children."""
     table = _forms.attributes(module) if isinstance(module, jit.ScriptModule) else vars(module)
-    for key in list(table):
+    for key, value in list(table.items()):
         if key not in _forms.MODULE_FIELDS:
-            yield from _unreached.contents(prefix + key, table.get(key))
+            yield from _unreached.contents(prefix + key, value)
 
 
-def _packages(prefix: str, module: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in _attributes(prefix, module) if _aoti.is_package(value)}
+def _packages(attributes: Iterable[tuple[str, object]]) -> dict[str, Any]:
+    return {name: value for name, value in attributes if _aoti.is_package(value)}
 
 
 def _get(tensor: Tensor, key: str) -> object:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
@@ -12,7 +13,9 @@ Table = tuple[dict[str, Any], list[tuple[object] | None]]
 """A dict and its values, in order. None stands for an entry that may hold anything."""
 
 _STATE = re.compile(r"quant|scale|zero|absmax|codebook|^s?cb$", re.IGNORECASE)
-_NOT_STATE = re.compile(r"input|output|cache|last|workspace|scratch|config|hook", re.IGNORECASE)
+_NOT_STATE = re.compile(r"input|output|last|config|hook", re.IGNORECASE)
+SCRATCH = re.compile(r"cache|history|count|workspace|scratch|grad", re.IGNORECASE)
+"""Names of what a forward may write to in native code or in `__torch_dispatch__`, unrecorded."""
 _WHOLE_NUMBERS = (torch.int8, torch.uint8, torch.int16, torch.int32)
 _DEEPEST = 4
 MODULE_FIELDS = frozenset(vars(nn.Module()))
@@ -28,7 +31,13 @@ def leaves(tensor: Tensor) -> dict[str, Tensor]:
     """The attributes in which a wrapper says that it keeps its values, if it is one and does."""
     if not is_wrapper(tensor) or not hasattr(tensor, "__tensor_flatten__"):
         return {}
-    found = {key: getattr(tensor, key) for key in tensor.__tensor_flatten__()[0]}
+    try:
+        found = {key: getattr(tensor, key) for key in tensor.__tensor_flatten__()[0]}
+    except (AttributeError, RuntimeError):
+        return {}
+    # A property that computes its value is not memory.
+    if any(getattr(tensor, key) is not leaf for key, leaf in found.items()):
+        return {}
     return {key: leaf for key, leaf in found.items() if isinstance(leaf, Tensor)}
 
 
@@ -79,9 +88,10 @@ class State:
     def _search(self, prefix: str, table: dict[Any, Any], is_state: bool, depth: int) -> None:
         watched: list[tuple[object] | None] = []
         for key, value in list(table.items()):
-            name, inner = str(key), _attributes(value)
+            name, inner = str(key), held_by(value)
             is_named = is_state or bool(_STATE.search(name) or _STATE.search(type(value).__name__))
-            if name in MODULE_FIELDS or (not is_state and _NOT_STATE.search(name)):
+            is_other = SCRATCH.search(name) or (not is_state and _NOT_STATE.search(name))
+            if name in MODULE_FIELDS or is_other:
                 watched.append(None)
                 continue
             if isinstance(value, Tensor) and is_named:
@@ -89,12 +99,14 @@ class State:
             elif inner is not None and depth and id(value) not in self._seen:
                 self._seen.add(id(value))
                 self._search(f"{prefix}{name}.", inner, is_named, depth - 1)
-            matters = inner is not None or (is_named and (value is None or isinstance(value, Tensor)))
+            matters = inner is not None or (
+                is_named and (value is None or isinstance(value, Tensor))
+            )
             watched.append((value,) if matters else None)
         self.tables.append((table, watched))
 
 
-def _attributes(value: object) -> dict[Any, Any] | None:
+def held_by(value: object) -> dict[Any, Any] | None:
     """What a helper object or a small container holds."""
     if isinstance(value, (Tensor, ModuleType)) or callable(value):
         return None
@@ -118,8 +130,9 @@ def constants(module: jit.ScriptModule) -> dict[str, Tensor | torch.ScriptObject
         name = node.output().debugName().removeprefix("self.")
         name = f"{'' if method == 'forward' else method + '.'}{'constant' * name.isdigit()}{name}"
         is_tensor = node.kindOf(key := node.attributeNames()[0]) == "t"
-        value = node.t(key) if is_tensor else node.output().toIValue()
-        found.update(_inside(name, value))
+        # Python has no type for some constants, and those are no tensors.
+        with suppress(RuntimeError):
+            found.update(_inside(name, node.t(key) if is_tensor else node.output().toIValue()))
     return found
 
 
@@ -143,6 +156,9 @@ def _inside(name: str, value: object) -> Iterator[tuple[str, Tensor | torch.Scri
 
 def attributes(module: jit.ScriptModule) -> dict[str, object]:
     """What a scripted module holds in C++, besides its parameters, buffers and children."""
-    names = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
+    try:
+        names = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
+    except (AttributeError, RuntimeError):
+        return {}
     listed = (module._parameters, module._buffers, module._modules)
     return {key: value for key, value in names if not any(key in table for table in listed)}

@@ -115,6 +115,13 @@ class Guard(BaseGuard):
             self._wrappers.add(wrapper)
             wrapper.attach()
         self._start()
+        census = attachment.latest()
+        if options.seal and census and census.parts:
+            part = next(iter(census.parts.values()))[0]
+            warn(
+                f"{part!r} and its like are not checked against the seal, because files keep them "
+                "in another form; check the file with `bitmend verify` before loading it"
+            )
 
     def _move_to(self, model: nn.Module) -> None:
         """During an update, makes a part of the model the model, and what it was a wrapper."""

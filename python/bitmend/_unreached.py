@@ -1,7 +1,7 @@
 """Weights that can be seen but not guarded: what they are, how large, and what works instead."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -19,9 +19,11 @@ OFFLOADED = (
     "offloading, or check its files with `bitmend verify`"
 )
 LOOSE = "is neither a parameter nor a buffer"
+SCRATCH = "is named like something that forwards write to"
 TRACED = "is a constant that tracing put into the graph"
 ADVICE = {
     LOOSE: "; register it as a buffer, or exclude it if it is no weight",
+    SCRATCH: "; exclude it if it is no weight",
     TRACED: "; register it as a buffer before tracing, or use torch.jit.freeze",
 }
 """For what is reported only if it is large."""
@@ -47,6 +49,7 @@ _ENGINES = {
     "torch": "AOTIModelPackageLoader AOTIModelContainerRunnerCpu AOTIModelContainerRunnerCuda",
 }
 _MOST_ENTRIES = 1024
+_PLAIN = (int, float, str, type(None))
 _packed_sizes: "weakref.WeakKeyDictionary[nn.Module, dict[str, int | None]]" = (
     weakref.WeakKeyDictionary()
 )
@@ -112,11 +115,17 @@ def is_offloaded(owners: tuple[nn.Module, ...]) -> bool:
 
 
 def contents(name: str, value: object, depth: int = 2) -> Iterator[tuple[str, object]]:
-    """An attribute, or what it holds if it is a container."""
+    """An attribute, or what it holds if it is a container or a helper object."""
+    if isinstance(value, _PLAIN):
+        return
+    items: Iterable[tuple[object, object]]
     if isinstance(value, (list, tuple, dict)):
         items = value.items() if isinstance(value, dict) else enumerate(value)
-        for key, item in list(islice(items, _MOST_ENTRIES if depth else 0)):
-            if not isinstance(item, (int, float, str)):
-                yield from contents(f"{name}.{key}", item, depth - 1)
-    elif not isinstance(value, (int, float, str, type(None))):
+    else:
         yield name, value
+        fields = {} if engine(value) else _forms.held_by(value) or {}
+        # A helper's module is more likely the one that it serves than a part of this one.
+        items = [item for item in list(fields.items()) if not isinstance(item[1], nn.Module)]
+    for key, item in list(islice(items, _MOST_ENTRIES if depth else 0)):
+        if not isinstance(item, _PLAIN):
+            yield from contents(f"{name}.{key}", item, depth - 1)

@@ -141,10 +141,10 @@ def prove(model, answer, damages, **options):
         return guard.coverage
 
 
-def injections(model, names, flips=8):
+def injections(model, names, flips=lambda name: 8):
     """Damages for memory that only Bitmend's injector can reach."""
 
     def damage(name):
-        return lambda: bitmend.inject(model, f"flips={flips},bits=exponent,tensors={name}", seed=1)
+        return lambda: bitmend.inject(model, f"flips={flips(name)},bits=30,tensors={name}", seed=1)
 
     return {name: damage(name) for name in names}

@@ -145,7 +145,8 @@ def test_a_seal_need_not_have_the_parts_of_a_quantized_weight(tmp_path):
     model, path = forms.torchao(mlp()), tmp_path / "m.safetensors"
     save_file({name: p.data for name, p in model.named_parameters() if "bias" in name}, path)
     python("import bitmend, sys; bitmend._native.main(['bitmend', 'seal', sys.argv[1]])", path)
-    assert "0.weight.qdata" in names(bitmend.protect(model, seal=f"{path}.bitmend"))
+    coverage, text = warning_of(model, seal=f"{path}.bitmend")
+    assert coverage.share == 1 and "'0.weight.qdata' and its like are not checked" in text
 
 
 @pytest.mark.parametrize("quantize", [forms.torchao, forms.bnb4])
@@ -178,6 +179,42 @@ def test_scales_are_found_in_any_layer_and_scratch_space_is_left_alone():
     scales = {"step": model.codes.step, "scale": model.scale, "zero": model.helper.zero[0]}
     coverage = prove(model, lambda: model(X), {n: partial(scatter, t) for n, t in scales.items()})
     assert coverage.skipped.keys() == {"sum", "last_scale"} and model.sum[0] == 7
+
+
+class Doubled(torch.Tensor):
+    """Twice the values of its leaf. It counts its uses where torch records no write."""
+
+    @staticmethod
+    def __new__(cls, half):
+        self = torch.Tensor._make_wrapper_subclass(cls, half.shape)
+        self.half_, self.count = half, torch.zeros(1)
+        return self
+
+    def __tensor_flatten__(self):
+        return ["half_", "count"], None
+
+    @classmethod
+    def __torch_dispatch__(cls, function, _, args, kwargs=None):
+        def values(tensor):
+            tensor.count += 1
+            return 2 * tensor.half_
+
+        return function(*(values(a) if isinstance(a, cls) else a for a in args), **(kwargs or {}))
+
+
+def test_any_subclass_is_opened_even_inside_another():
+    model = nn.Identity()
+    model.register_buffer("w", Doubled(Doubled(leaf := torch.randn(512, 512))))
+    coverage = prove(model, lambda: model(X) @ model.w, {"leaf": partial(scatter, leaf)})
+    assert [tensor.name for tensor in coverage.tensors] == ["w.half_.half_"]
+    assert model.w.count == 3 and "w.count" in coverage.skipped
+
+
+def test_a_compiled_quantized_model():
+    model = forms.torchao(mlp())
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    damages = {name: partial(scatter, tensor) for name, tensor in memory_of(model[0]).items()}
+    prove(compiled, lambda: compiled(X), damages)
 
 
 def test_the_scales_of_torchs_own_quantized_tensors():
@@ -285,7 +322,13 @@ class Holder(nn.Module):
 
 
 @pytest.mark.parametrize(
-    "held", [torch.ones(512, 512), {"a": [torch.ones(512, 512)]}, [nn.Linear(512, 512, bias=False)]]
+    "held",
+    [
+        torch.ones(512, 512),
+        {"a": [torch.ones(512, 512)]},
+        [nn.Linear(512, 512, bias=False)],
+        types.SimpleNamespace(w=torch.ones(512, 512)),
+    ],
 )
 def test_weights_that_were_never_registered_are_counted(held):
     coverage, text = warning_of(model := Holder(held))

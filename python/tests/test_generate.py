@@ -110,6 +110,13 @@ def test_a_step_that_fails_holds_up_no_update(llama, wrap, error):
         pool.submit(guard.reseal).result(timeout=60)
 
 
+def test_a_compiled_forward_is_scanned_at_each_step(net, x):
+    net.forward = torch.compile(net.forward, backend="eager", fullgraph=True)
+    guard = bitmend.protect(net, every_step=True)
+    net.generate(x, steps=3)
+    assert guard.stats.scans == 4
+
+
 def test_a_generate_without_steps_is_said_so(net, x):
     net.generate = lambda x: net.conv(x)
     bitmend.protect(net, every_step=True)

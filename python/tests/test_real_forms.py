@@ -56,7 +56,9 @@ def scatters(layer):
 
 def test_resnet_under_quanto(request):
     model = forms.quanto(copy.deepcopy(resnet()))
-    damages = scatters(model.layer2[0].conv1) | {"variance": partial(scatter, model.bn1.running_var)}
+    damages = scatters(model.layer2[0].conv1) | {
+        "variance": partial(scatter, model.bn1.running_var)
+    }
     coverage = prove(model, lambda: model(IMAGES), damages)
     assert coverage.protected_bytes > sum(p.numel() for p in resnet().parameters())
     show(request, coverage)
@@ -123,7 +125,8 @@ def test_constants(make, example, convert, tmp_path, request):
     assert coverage.protected_bytes >= 0.99 * sum(p.nbytes for p in make().parameters())
     # One of each size, but for the embeddings, of which a prompt reads next to nothing.
     kinds = {t.count: t.name for t in coverage.tensors if 64 <= t.count < 10_000_000}
-    show(request, prove(model, lambda: model(example), injections(model, kinds.values(), flips=14)))
+    flips = {name: 14 + count // 8000 for count, name in kinds.items()}
+    show(request, prove(model, lambda: model(example), injections(model, flips, flips.get)))
 
 
 @slow
