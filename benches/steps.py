@@ -99,11 +99,10 @@ def main() -> None:
 
     plain, around = map(statistics.median, zip(*samples["off"], strict=True))
     print(f"torch {torch.__version__}, {options.dtype}, {options.threads} thread(s)")
+    print(f"processor time, medians of {options.rounds} rounds")
+    print(f"unguarded: {1e3 * plain:.1f} ms a token")
     print(
-        f"processor time, medians of {options.rounds} rounds; unguarded {1e3 * plain:.1f} ms a token"
-    )
-    print(
-        "scan_fraction  guard, ms  of a token  whole token, each round    delay: mean, longest, bound"
+        "scan_fraction  guard, ms  of a token  whole token / unguarded    delay: mean, max, bound"
     )
     for case, fraction in FRACTIONS.items():
         cost = statistics.median(outside for _, outside in samples[case]) - around

@@ -161,12 +161,12 @@ class Census:
         if nn.parameter.is_lazy(tensor):
             yield found
             return
-        part = replace(found, part_of=(*found.part_of, found.name), saved=False)
         leaves = _forms.leaves(tensor)
+        part = partial(replace, found, part_of=(*found.part_of, found.name), saved=False)
         if not leaves:
             yield found
             for key, scales in _forms.channel_scales(tensor).items():
-                yield replace(part, name=f"{found.name}.{key}", tensor=scales, memory_owner=tensor)
+                yield part(name=f"{found.name}.{key}", tensor=scales, memory_owner=tensor)
             return
         self.names[id(tensor)].append(found.name)
         for key, leaf in leaves.items():
@@ -175,9 +175,7 @@ class Census:
                 continue
             self._probes.append((partial(_get, tensor), key, leaf))
             wrappers = (*found.wrappers, tensor)
-            yield from self._open(
-                replace(part, name=f"{found.name}.{key}", tensor=leaf, wrappers=wrappers)
-            )
+            yield from self._open(part(name=f"{found.name}.{key}", tensor=leaf, wrappers=wrappers))
 
     def _find_constants(
         self, name: str, package: Any, owners: tuple[nn.Module, ...]

@@ -1,5 +1,6 @@
 """Weights that can be seen but not guarded: what they are, how large, and what works instead."""
 
+import functools
 import weakref
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -57,7 +58,12 @@ _packed_sizes: "weakref.WeakKeyDictionary[nn.Module, dict[str, int | None]]" = (
 
 def engine(value: object) -> str | None:
     """Why this is out of reach, if it is another engine's model."""
-    for kind in type(value).__mro__:
+    return _engine_of(type(value))
+
+
+@functools.lru_cache(maxsize=256)
+def _engine_of(derived: type) -> str | None:
+    for kind in derived.__mro__:
         library = str(kind.__module__).partition(".")[0]
         if kind.__name__ in _ENGINES.get(library, "").split():
             advice = {
@@ -69,7 +75,7 @@ def engine(value: object) -> str | None:
 
 
 def native_object(module: nn.Module, key: str, value: Any) -> tuple[str, int | None] | None:
-    """The reason and the bytes for an object of a C++ class, if it is of a kind that has weights."""
+    """The reason and the bytes for an object of a C++ class, if its kind has weights."""
     kind = value._type().qualified_name()
     if "Engine" in kind:
         return f"is a {kind.rpartition('classes.')[2]}, which keeps its own weights", None

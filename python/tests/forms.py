@@ -56,7 +56,7 @@ def bnb8(model):
 
 
 def bnb4(model, repack=None):
-    """Some processors make it repack its weights in the first forward; `repack=False` stops that."""
+    """On some processors its first forward repacks the weights, unless `repack` is False."""
     layer = library("bitsandbytes").nn.Linear4bit
     _replace_linears(model, lambda *size: layer(*size, quant_type="nf4"))
     for module in model.modules():
@@ -89,7 +89,7 @@ def one_rank():
 
 
 def memory_of(layer):
-    """The tensors that one quantized layer computes from, by the names that its library documents."""
+    """The tensors that one quantized layer computes from, by its library's names."""
     weight = layer.weight
     if hasattr(weight, "qdata"):
         return {"weight.qdata": weight.qdata, "weight.scale": weight.scale}
