@@ -88,7 +88,7 @@ class Adapter:
             old.device.type == "cpu" and old.is_shared()
         ):
             return False
-        new = old.clone()  # type: ignore[no-untyped-call]
+        new = old.clone()
         for held in sharing:
             memory = held.memory
             with torch.inference_mode(memory.is_inference()):

@@ -43,7 +43,7 @@ def leaves(tensor: Tensor) -> dict[str, Tensor]:
 
 def channel_scales(tensor: Tensor) -> dict[str, Tensor]:
     """What one of torch's own quantized tensors keeps outside its storage."""
-    if not tensor.is_quantized or tensor.qscheme() == torch.per_tensor_affine:  # type: ignore[comparison-overlap]
+    if not tensor.is_quantized or tensor.qscheme() == torch.per_tensor_affine:
         return {}
     return {
         "scales": tensor.q_per_channel_scales(),

@@ -58,7 +58,8 @@ _packed_sizes: "weakref.WeakKeyDictionary[nn.Module, dict[str, int | None]]" = (
 
 def engine(value: object) -> str | None:
     """Why this is out of reach, if it is another engine's model."""
-    return _engine_of(type(value))
+    kind: type = type(value)
+    return _engine_of(kind)
 
 
 @functools.lru_cache(maxsize=256)
@@ -95,7 +96,7 @@ def _unpacked_size(value: Any) -> int | None:
         return size_of(value)
     if isinstance(value, torch.ScriptObject):
         try:
-            return _unpacked_size(value.__getstate__())  # type: ignore[attr-defined]
+            return _unpacked_size(value.__getstate__())
         except (RuntimeError, AttributeError):
             return None
     sizes = [_unpacked_size(item) for item in value] if isinstance(value, (list, tuple)) else []

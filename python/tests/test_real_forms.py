@@ -1,4 +1,4 @@
-"""Each form on a trained model. `-m slow -s` runs them all, and prints what is covered."""
+"""Each form on a trained model. `-m "slow or models" -s` runs all, and prints what is covered."""
 
 import copy
 import functools
