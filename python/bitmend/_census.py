@@ -294,7 +294,8 @@ class Census:
             return
         size = 0
         for tensor in () if is_derived else tensors:
-            if tensor.grad_fn is None and (memory := _memory_of(tensor)) not in self._counted:
+            is_activation = tensor.requires_grad and not isinstance(tensor, nn.Parameter)
+            if not is_activation and (memory := _memory_of(tensor)) not in self._counted:
                 self._counted.add(memory)
                 size += _unreached.size_of(tensor)
         self._doubtful[name] = reason, size

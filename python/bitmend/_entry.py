@@ -33,12 +33,11 @@ def entry_point(guard: "Guard", name: str, original: Method) -> Method:
             if thread.steps is None or not is_forward:
                 return call(original, args, kwargs)
             begin_step, finish_step = thread.steps
-            # A new object, so that a forward that calls itself is one step.
-            begin_step(step := object())
+            begin_step(guard)
             try:
                 return call(original, args, kwargs)
             finally:
-                finish_step(step)
+                finish_step(guard)
         tries, interrupt, arguments, steps = 1, None, None, None
         if guard._settings.recheck or guard._settings.every_step:
             arguments, steps = prepare(guard, is_forward, args, kwargs)

@@ -88,6 +88,9 @@ class State:
     def _search(self, prefix: str, table: dict[Any, Any], is_state: bool, depth: int) -> None:
         watched: list[tuple[object] | None] = []
         for key, value in list(table.items()):
+            if is_proxy(value):
+                watched.append(None)
+                continue
             name, inner = str(key), held_by(value)
             is_named = is_state or bool(_STATE.search(name) or _STATE.search(type(value).__name__))
             is_other = SCRATCH.search(name) or (not is_state and _NOT_STATE.search(name))
@@ -104,6 +107,14 @@ class State:
             )
             watched.append((value,) if matters else None)
         self.tables.append((table, watched))
+
+
+def is_proxy(value: object) -> bool:
+    """Whether it passes for another object, which may be gone, so that any question could raise."""
+    try:
+        return value.__class__ is not type(value)
+    except Exception:
+        return True
 
 
 def held_by(value: object) -> dict[Any, Any] | None:

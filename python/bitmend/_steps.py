@@ -24,17 +24,21 @@ class Steps:
         self._module: object = None
         """Whose step is running. The forwards inside that one are part of it."""
         self._count = 0
+        self._calls = keep_out_of_graphs(self.begin), keep_out_of_graphs(self.finish)
 
     def begin(self, module: object, *_: object) -> None:
         """Scans, unless this forward is part of a step or belongs to another thread."""
         if self._module is None and threading.get_ident() == self._thread:
             self._forward = self._guard._scan_ahead()
             self._module, self._count = module, self._count + 1
+            # So that the entry points inside it do not break a compiled graph.
+            self._guard._thread.steps = None
 
     def finish(self, module: object, *_: object) -> None:
         """Raises unless the step's answer can be trusted."""
         if self._module is module and threading.get_ident() == self._thread:
             forward, self._forward, self._module = self._forward, None, None
+            self._guard._thread.steps = self._calls
             if forward is not None:
                 self._guard._finish(forward)
 
@@ -45,19 +49,17 @@ class Steps:
         PEFT and models with several parts hand `generate` on to such a module.
         """
         model, thread = self._guard._home.attached().module, self._guard._thread
-        begin, finish = keep_out_of_graphs(self.begin), keep_out_of_graphs(self.finish)
+        begin, finish = self._calls
         with ExitStack() as stack:
             for module in filter(_generates, model.modules()):
                 if module is not model:
                     stack.enter_context(module.register_forward_pre_hook(begin))
                     stack.enter_context(module.register_forward_hook(finish, always_call=True))
-            thread.steps = begin, finish
-            try:
-                yield
-            finally:
-                thread.steps = None
-                # An interrupt skips torch's hooks.
-                self.finish(self._module)
+            stack.callback(setattr, thread, "steps", None)
+            # An interrupt skips torch's hooks.
+            stack.callback(lambda: self.finish(self._module))
+            thread.steps = self._calls
+            yield
 
     def check(self) -> None:
         """Warns, after `generate`, if it had no steps."""

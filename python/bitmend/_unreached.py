@@ -50,7 +50,7 @@ _ENGINES = {
     "torch": "AOTIModelPackageLoader AOTIModelContainerRunnerCpu AOTIModelContainerRunnerCuda",
 }
 _MOST_ENTRIES = 1024
-_PLAIN = (int, float, str, type(None))
+_PLAIN = {bool, int, float, str, type(None)}
 _packed_sizes: "weakref.WeakKeyDictionary[nn.Module, dict[str, int | None]]" = (
     weakref.WeakKeyDictionary()
 )
@@ -123,7 +123,7 @@ def is_offloaded(owners: tuple[nn.Module, ...]) -> bool:
 
 def contents(name: str, value: object, depth: int = 2) -> Iterator[tuple[str, object]]:
     """An attribute, or what it holds if it is a container or a helper object."""
-    if isinstance(value, _PLAIN):
+    if type(value) in _PLAIN or _forms.is_proxy(value):
         return
     items: Iterable[tuple[object, object]]
     if isinstance(value, (list, tuple, dict)):
@@ -132,7 +132,7 @@ def contents(name: str, value: object, depth: int = 2) -> Iterator[tuple[str, ob
         yield name, value
         fields = {} if engine(value) else _forms.held_by(value) or {}
         # A helper's module is more likely the one that it serves than a part of this one.
-        items = [item for item in list(fields.items()) if not isinstance(item[1], nn.Module)]
+        items = [item for item in list(fields.items()) if not issubclass(type(item[1]), nn.Module)]
     for key, item in list(islice(items, _MOST_ENTRIES if depth else 0)):
-        if not isinstance(item, _PLAIN):
+        if type(item) not in _PLAIN:
             yield from contents(f"{name}.{key}", item, depth - 1)

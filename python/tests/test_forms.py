@@ -4,6 +4,7 @@ import copy
 import io
 import types
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -341,6 +342,26 @@ def test_views_and_derived_weights_are_not_counted():
     model.held = model.fc.weight.data[:300]
     library("torch.nn.utils.prune").random_unstructured(model.fc, "weight", 0.5)
     assert bitmend.protect(nn.Sequential(model, nn.LSTM(64, 64))).coverage.share == 1
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("quantize", [lambda model: model, forms.bnb8])
+def test_no_attribute_is_an_obstacle(quantize):
+    model, loop = quantize(mlp()), []
+    loop += [loop, weakref.proxy(nn.ReLU())]
+    model[0].odd = types.SimpleNamespace(scale=weakref.proxy(nn.ReLU()), parent=model, loop=loop)
+    model[0].more = {(1, 2): torch.eye(2).to_sparse(), None: torch.ones(2, device="meta")}
+    model[0].nested = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])
+    model[0].vocabulary = {str(n): n for n in range(50_000)}
+    clean, guard = model(X), bitmend.protect(model)
+    assert same(model(X), clean) and guard.coverage.share == 1
+
+
+def test_a_campaign_strikes_quantized_weights():
+    model = forms.torchao(mlp())
+    faults, batches = ["flips=8,bits=30,tensors=*.scale"], [(X, model(X).argmax(1))]
+    off, exact = bitmend.campaign(model, batches, faults, ["off", "exact"], trials=4).results
+    assert off["silent"] > 0 and exact["corrected"] == 4
 
 
 def test_constants_of_a_trace_are_counted():
