@@ -2,8 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import torch
@@ -25,6 +25,8 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.inside = False
         """In a guarded call, where entry points do not scan."""
+        self.steps: tuple[Callable[[object], None], Callable[[object], None]] | None = None
+        """In `generate` under `every_step`, what to call before and after each forward."""
         self.epoch: int | None = None
         """The state of the weights that autocast's cache dates from."""
         # Gives OpenMP this thread's share of torch.set_num_threads(), as torch's first op would.
@@ -89,6 +91,14 @@ class Guard(BaseGuard):
     def _owner(self) -> object:
         return self._home.attachment()
 
+    @contextmanager
+    def _updating(self, loads: Sequence[str] | None) -> Iterator[None]:
+        with super()._updating(loads):
+            yield
+        # The update may have quantized the model, or given it another package.
+        if attachment := self._attachment():
+            attachment.attach_forms()
+
     def _refer_to(self, attachment: Attachment) -> "weakref.ref[Attachment]":
         guard = weakref.ref(self)
         return weakref.ref(attachment, lambda _: _release(guard()))
@@ -108,6 +118,13 @@ class Guard(BaseGuard):
             self._wrappers.add(wrapper)
             wrapper.attach()
         self._start()
+        census = attachment.latest()
+        if options.seal and census and census.parts:
+            part = next(iter(census.parts.values()))[0]
+            warn(
+                f"{part!r} and its like are not checked against the seal, because files keep them "
+                "in another form; check the file with `bitmend verify` before loading it"
+            )
 
     def _move_to(self, model: nn.Module) -> None:
         """During an update, makes a part of the model the model, and what it was a wrapper."""
@@ -122,13 +139,14 @@ class Guard(BaseGuard):
         self._wrappers.add(old)
 
     def _with_tied(self, names: list[str]) -> list[str]:
-        """These tensors, each under all its names."""
+        """These tensors and their parts, each under all its names."""
         attachment = self._attachment()
         census = attachment and attachment.latest()
         if not census:
             return names
+        names = [*names, *(part for name in names for part in census.parts.get(name, ()))]
         held = filter(None, map(census.tensors.get, names))
-        return [*names, *(name for one in held for name in census.names[id(one.tensor)])]
+        return [*names, *(name for one in held for name in census.names[one.identity])]
 
     def _before_copy(self) -> None:
         """A flip that is waiting for the next scan must not go into a copy."""
@@ -138,8 +156,11 @@ class Guard(BaseGuard):
 
     def _begin(self) -> _native.Forward | None:
         """Starts the scan ahead of a forward, unless this call needs none."""
+        return None if self._thread.inside else self._scan_ahead()
+
+    def _scan_ahead(self) -> _native.Forward | None:
         thread, held = self._thread, self._home.attachment()
-        if thread.inside or self._detached or held is None:
+        if self._detached or held is None:
             return None
         if torch._C._get_tracing_state():
             refuse_torchscript("traced")

@@ -141,7 +141,11 @@ pub(super) fn pattern(shard: &Shard, group: usize, now: &Sample, given_up: &Lost
     // A few flips may reach every element of a tiny tensor.
     let is_telling = may_be_meant || count >= 64 || count >= 4 && 2 * written >= changed.len();
     let whole = may_be_meant || (is_thorough || is_slight) && !has_gap;
-    if count > 1 && is_one_value(changed.iter().map(|pair| pair.1)) {
+    // A run may start or end inside an element.
+    let mut news: Vec<u64> = changed.iter().map(|pair| pair.1).collect();
+    news.sort_unstable();
+    let most = news.chunk_by(|a, b| a == b).map(<[u64]>::len).max().unwrap_or(0);
+    if count > 1 && (most == news.len() || most >= 3 && most + 2 >= news.len()) {
         return match changed.len() {
             1 => Pattern::Sparse,
             _ if whole && was_constant => Pattern::Unclear,

@@ -20,7 +20,7 @@ use crate::text::printable;
 /// After a larger repair than this, all tiles are read again instead.
 const MOST_FRESH: usize = 1024;
 /// A cell may leak slowly, so on the host a few stay watched for a while after they have held.
-const MOST_KEPT: usize = 64;
+const MOST_KEPT: usize = 10;
 const KEPT_FOR: Duration = Duration::from_secs(10);
 /// So many repairs in a row that do not hold are no coincidence.
 const STRIKES: u32 = 3;

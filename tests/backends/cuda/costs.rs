@@ -237,7 +237,8 @@ fn the_parity_takes_as_many_calls_for_five_tiles_as_for_one() {
     let Some((target, _, double)) = own_double() else { return };
     let model = Model::f32(target, &[8 * 4096]);
     let guard = model.guard(Config::default());
-    let [one, five] = [1, 5].map(|tiles| {
+    // The first repair sets up the host's buffer for reading repairs again.
+    let [_, one, five] = [1, 1, 5].map(|tiles| {
         model.memory.write(0, &noise(tiles * TILE, 1));
         let calls = double.trace(|| guard.scan(true).unwrap()).1;
         assert!(model.is_intact());
