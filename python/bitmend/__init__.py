@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ._base import BaseGuard as Guard
+from ._buffers import protect_buffers
 from ._native import __version__
 from ._report import (
     Change,
@@ -42,6 +43,7 @@ __all__ = [
     "campaign",
     "inject",
     "protect",
+    "protect_buffers",
 ]
 
 # Imported on first use: `protect` needs torch, which takes seconds and may be absent.

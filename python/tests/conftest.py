@@ -8,6 +8,13 @@ from support import Net
 
 # ONNX Runtime otherwise reports its use over the network.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# On some processors, importing bitsandbytes (as peft does) would fetch native code from the Hub.
+os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={os.devnull}"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and "slow" not in item.config.getoption("markexpr"):
+        pytest.skip("takes minutes; run it with -m slow")
 
 
 @pytest.fixture(autouse=True)

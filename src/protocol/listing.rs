@@ -30,7 +30,7 @@ struct Record {
     name: u64,
     place: u64,
     identity: usize,
-    version: Option<u32>,
+    version: u32,
     steps: u32,
 }
 
@@ -42,6 +42,7 @@ pub(super) fn hash(value: impl Hash) -> u64 {
 
 impl Record {
     fn of(&Weight { ref region, identity, version, steps, .. }: &Weight) -> Self {
+        let version = version.unwrap_or(0);
         Self { name: hash(region.name()), place: hash(region.place()), identity, version, steps }
     }
 }
@@ -101,8 +102,8 @@ impl Listing {
                 gpus.push(device);
             }
         }
+        let has_versions = tensors.iter().any(|weight| weight.version.is_some());
         let records: Box<[_]> = tensors.into_iter().map(Record::of).collect();
-        let has_versions = records.iter().any(|record| record.version.is_some());
         let Weights { left_out, mut out_of_reach, refusal, hold, .. } = weights;
         out_of_reach.retain(|name, _| name.starts_with('(') || config.leaves_out(name).is_none());
         Self { records, hold: Some(hold), gpus, left_out, out_of_reach, refusal, has_versions }
