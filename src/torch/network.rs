@@ -7,8 +7,9 @@ use tch::nn::{self, ModuleT, VarStore};
 use tch::{CModule, Tensor};
 
 use super::failure::catch;
-use super::{lock, weights};
+use super::lock;
 use crate::error::{Error, Result};
+#[cfg(feature = "cli")]
 use crate::fault::{Fault, Injection, inject};
 use crate::text::printable;
 
@@ -104,7 +105,7 @@ impl Network {
 
     #[cfg(feature = "cli")]
     pub(crate) fn inject(&mut self, fault: &Fault, seed: u64) -> Result<Injection> {
-        let regions = weights::regions(&self.store);
+        let regions = super::weights::regions(&self.store);
         // SAFETY: the store holds these tensors, and no forward runs while `self` is borrowed.
         unsafe { inject(&regions, fault, seed) }
     }

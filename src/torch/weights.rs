@@ -31,6 +31,7 @@ fn sorted(variables: &Mutex<Variables>) -> BTreeMap<String, Tensor> {
     tensors.iter().map(|(name, tensor)| (name.clone(), tensor.shallow_clone())).collect()
 }
 
+#[cfg(feature = "cli")]
 pub(crate) fn regions(store: &VarStore) -> Vec<Region> {
     sorted(&store.variables_)
         .iter()
