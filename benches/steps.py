@@ -4,6 +4,7 @@ scripts/bench-python steps
 """
 
 import argparse
+import logging
 import random
 import statistics
 import time
@@ -84,6 +85,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     options = parser.parse_args()
+    logging.getLogger("bitmend").setLevel(logging.ERROR)
     torch.set_num_threads(options.threads)
     name, dtype = "HuggingFaceTB/SmolLM2-135M-Instruct", getattr(torch, options.dtype)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval()
