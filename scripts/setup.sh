@@ -9,6 +9,8 @@ export LOCAL_KERNELS=kernels-community/quantization-bitsandbytes=/dev/null
 # The release that the tch in Cargo.toml was generated from.
 TORCH_VERSION=2.11.0
 TORCHVISION_VERSION=0.26.0
+# ONNX Runtime otherwise reports its use over the network.
+export ORT_DISABLE_TELEMETRY=1
 
 say() { printf '%s\n' "$*" >&2; }
 fail() { say "error: $*"; exit 2; }
@@ -42,7 +44,7 @@ need_python_packages() {
 need_test_packages() {
     need_python_packages pytest:pytest numpy:numpy "torchvision:torchvision==$TORCHVISION_VERSION" \
         PIL:pillow safetensors:safetensors timm:timm transformers:transformers ray:ray \
-        gguf:gguf onnx:onnx peft:peft accelerate:accelerate \
+        gguf:gguf onnx:onnx onnxruntime:onnxruntime peft:peft accelerate:accelerate \
         torchao:torchao optimum.quanto:optimum-quanto bitsandbytes:bitsandbytes \
         prometheus_client:prometheus-client
 }

@@ -1,7 +1,8 @@
 //! The guard's options.
 
+use std::any::Any;
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use wildmatch::WildMatch;
@@ -10,6 +11,7 @@ use crate::backend::Engine;
 pub use crate::choices::{OnFailure, OnUpdate, Policy, Statistics};
 use crate::error::{Error, Result};
 use crate::log::Line;
+use crate::region::Region;
 use crate::report::Event;
 use crate::runtime::Runtime;
 
@@ -51,8 +53,10 @@ macro_rules! backup_from_path {
     )+};
 }
 
-backup_from_path!(PathBuf, &PathBuf, &std::path::Path, String, &str);
+backup_from_path!(PathBuf, &PathBuf, &Path, String, &str);
 
+/// Loads a file as an engine does. The regions are dense, on the host, and live as long as the box.
+pub(crate) type Loader = Arc<dyn Fn(&Path) -> Result<(Vec<Region>, Box<dyn Any>)> + Send + Sync>;
 type EventHandler = Arc<dyn Fn(&Event) + Send + Sync>;
 type LineHandler = Arc<dyn Fn(&Line) + Send + Sync>;
 
@@ -78,6 +82,10 @@ pub struct Config {
     pub(crate) runtime: Option<Arc<dyn Runtime>>,
     /// Tensors that the adapter knows to be in no checkpoint, and so in no seal.
     pub(crate) unsaved: Vec<String>,
+    /// Set by an adapter whose engine rearranges the weights: how to load a backup's file.
+    pub(crate) backup_loader: Option<Loader>,
+    /// Set by an adapter whose tensors share their pages with nothing, so that any can be retired.
+    pub(crate) owns_pages: bool,
     /// Set by the protocol, for which the guard tells unrecorded updates from faults.
     pub(crate) sees_updates: bool,
     include: Vec<WildMatch>,
@@ -106,6 +114,8 @@ impl Default for Config {
             min_coverage: 0.0,
             runtime: None,
             unsaved: Vec::new(),
+            backup_loader: None,
+            owns_pages: false,
             sees_updates: false,
             include: Vec::new(),
             exclude: Vec::new(),

@@ -8,6 +8,7 @@ mod convert;
 mod engine;
 mod guard;
 mod inject;
+mod onnx;
 mod unlocked;
 mod watch;
 
@@ -59,6 +60,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<guard::Forward>()?;
     module.add_class::<guard::Update>()?;
     module.add_class::<inject::Injection>()?;
+    module.add_class::<onnx::OnnxEngine>()?;
+    module.add_class::<onnx::OnnxOutput>()?;
     module.add_class::<watch::Watch>()?;
     module.add_function(wrap_pyfunction!(campaign::check_request, module)?)?;
     module.add_function(wrap_pyfunction!(show_overhead, module)?)?;

@@ -6,6 +6,8 @@ import torch
 
 from support import Net
 
+# ONNX Runtime otherwise reports its use over the network.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # On some processors, importing bitsandbytes (as peft does) would fetch native code from the Hub.
 os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={os.devnull}"
 

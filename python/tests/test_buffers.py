@@ -7,9 +7,11 @@ import mmap
 import time
 import types
 import weakref
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import bitmend
 from support import python
@@ -37,11 +39,13 @@ class Engine:
 
 
 class BufferRun(Run):
-    def start(self, options):
-        self.model = Engine(self.first)
+    def protect(self, options, folder):
+        if options.get("backup") == "file":
+            options["backup"] = folder / "m.safetensors"
+            save_file(self.first, options["backup"])
         options.pop("recheck", None)
-        self.model.guard = bitmend.protect_buffers(self.model.arrays, **options)
-        return self.model.guard
+        self.model = Engine(self.first)
+        self.guard = self.model.guard = bitmend.protect_buffers(self.model.arrays, **options)
 
     def bits(self, name):
         return self.model.arrays[name].view(np.uint32)
@@ -57,14 +61,14 @@ class BufferRun(Run):
                 array[:] = new.get(what, array)
             return array.copy() if what == "move" else array
 
-        with self.declared(how):
+        with self.guard.updating() if how == "declare" else nullcontext():
             arrays[name] = change(arrays[name])
         self.written[name] = change(self.written[name].copy())
 
 
 @pytest.mark.parametrize("line", [n for n in LINES if not any(word in n for word in NEEDS_MORE)])
 def test_buffers_pass(line, tmp_path):
-    BufferRun.through(line, tmp_path)
+    BufferRun.play(line, tmp_path)
 
 
 def test_a_numpy_engine_is_guarded_without_torch():

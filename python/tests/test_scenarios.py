@@ -57,28 +57,28 @@ class Run:
         self.rng = np.random.default_rng(0)
         self.first = {name: self.weights(name) for name in COUNTS}
         self.written = dict(self.first)
-        save_file(self.first, file := folder / "m.safetensors")
-        words = {"true": True, "false": False, "copy": True, "file": file, "1e8": 1e8}
+        words = {"true": True, "false": False, "copy": True, "1e8": 1e8}
         pairs = (option.split("=") for option in options.split())
-        self.guard = self.start({k: words.get(v, v) for k, v in pairs})
+        self.protect({k: words.get(v, v) for k, v in pairs}, folder)
 
     @classmethod
-    def through(cls, line, folder):
+    def play(cls, line, folder):
         options, steps = line.split(": ")
         run = cls(options, folder)
         with run.guard:
             for step in steps.split(", "):
                 run.step(*step.split())
+        return run
 
-    def start(self, options):
+    def protect(self, options, folder):
+        if options.get("backup") == "file":
+            options["backup"] = folder / "m.safetensors"
+            save_file(self.first, options["backup"])
         self.model = Model(self.first)
-        return bitmend.protect(self.model, **options)
+        self.guard = bitmend.protect(self.model, **options)
 
     def bits(self, name):
         return bits(getattr(self.model, name))
-
-    def declared(self, how):
-        return self.guard.updating() if how == "declare" else nullcontext()
 
     def weights(self, name):
         return self.rng.normal(0, 0.05, COUNTS[name]).astype(np.float32)
@@ -109,7 +109,7 @@ class Run:
             "move": lambda tensor: setattr(tensor, "data", tensor.data.clone()),
         }[what]
         tensor, expected = getattr(self.model, name), torch.tensor(self.written[name])
-        with self.declared(how):
+        with self.guard.updating() if how == "declare" else nullcontext():
             change(tensor.data if how == "hide" else tensor)
         change(expected)
         self.written[name] = expected.numpy()
@@ -188,4 +188,4 @@ class Run:
 @pytest.mark.parametrize("line", LINES)
 @torch.no_grad()
 def test_a_torch_model_passes(line, tmp_path):
-    Run.through(line, tmp_path)
+    Run.play(line, tmp_path)

@@ -36,7 +36,8 @@ use self::archive::Storage;
 pub(crate) use self::input::Input;
 use self::output::{Output, Overwrite};
 pub(crate) use self::tensor::Tensor;
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::region::Region;
 
 /// The limit of the safetensors format, applied to pickles and to names too.
 const MAX_HEADER_BYTES: usize = 100_000_000;
@@ -68,6 +69,28 @@ pub(crate) struct Checkpoint {
 }
 
 impl Checkpoint {
+    /// Stands in for a file at `path` that holds these regions.
+    ///
+    /// # Safety
+    ///
+    /// They are dense, lie on the host, and are valid for reads.
+    pub unsafe fn copy_of(path: &Path, regions: &[Region]) -> Result<Self> {
+        let mut bytes = Vec::with_capacity(regions.iter().map(|r| r.extent().len()).sum());
+        let mut tensors = Vec::new();
+        for region in regions {
+            let layout = tensor::Layout::new(region.dtype, vec![region.count()], None);
+            let layout = layout.map_err(|reason| Error::file(path, reason))?;
+            let (offset, len) = (bytes.len(), layout.extent);
+            let start = std::ptr::with_exposed_provenance(region.address);
+            // SAFETY: passed on from the caller.
+            bytes.extend_from_slice(unsafe { std::slice::from_raw_parts(start, len) });
+            tensors.push(Tensor::new(region.name.clone(), region.dtype.name(), offset, layout));
+        }
+        let (input, name) = (Input::in_memory(path, bytes), shards::file_name(path));
+        let parts = vec![Part { input, name, storages: Vec::new() }];
+        Ok(Self { parts, tensors, ..Self::default() })
+    }
+
     /// The size of all its files.
     pub fn len(&self) -> usize {
         self.parts.iter().map(|part| part.input.len()).sum()

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use super::{addresses, batches, buffer, confirm};
 use crate::backend::Layout;
 use crate::checkpoint::{Checkpoint, Tensor};
-use crate::config::Config;
+use crate::config::{Config, Loader};
 use crate::error::{Error, Result};
 use crate::guard::shard::Shard;
 use crate::log::Line;
@@ -19,6 +19,7 @@ use crate::text::{counted, printable};
 
 pub(super) struct Source {
     pub path: PathBuf,
+    loader: Option<Loader>,
     /// The file's name for each tensor that has another there.
     renamed: BTreeMap<String, String>,
     /// The tensors that it cannot supply, or not whole.
@@ -34,11 +35,12 @@ pub(super) struct Open<'a> {
 }
 
 impl Source {
-    pub fn new(path: &Path) -> Result<Self> {
+    pub fn new(path: &Path, config: &Config) -> Result<Self> {
         let path = std::path::absolute(path).map_err(|error| Error::file(path, error))?;
         std::fs::metadata(&path).map_err(|error| Error::file(&path, error))?;
         Ok(Self {
             path,
+            loader: config.backup_loader.clone(),
             renamed: BTreeMap::new(),
             missing: BTreeSet::new(),
             known: BTreeSet::new(),
@@ -46,7 +48,14 @@ impl Source {
     }
 
     pub fn open(&self) -> Result<Open<'_>> {
-        let checkpoint = Checkpoint::open(&self.path)?;
+        let checkpoint = match &self.loader {
+            None => Checkpoint::open(&self.path)?,
+            Some(load) => {
+                let (regions, _owner) = load(&self.path)?;
+                // SAFETY: a loader's regions are valid while their owner lives.
+                unsafe { Checkpoint::copy_of(&self.path, &regions)? }
+            }
+        };
         let names = checkpoint.tensors.iter().map(|tensor| tensor.name.clone());
         Ok(Open { source: self, by_name: names.zip(0..).collect(), checkpoint })
     }
