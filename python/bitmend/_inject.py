@@ -77,7 +77,7 @@ class Injection:
 
 
 def inject(model: "nn.Module | InferenceSession", fault: str, seed: int | None = None) -> Injection:
-    """Damages a model's parameters and buffers in place, as hardware would: torch records nothing.
+    """Damages a model's weights in place, as hardware would: torch records nothing.
 
     Args:
         model: Any module, protected or not, or a `bitmend.onnx.InferenceSession`.
