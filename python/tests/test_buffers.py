@@ -7,11 +7,9 @@ import mmap
 import time
 import types
 import weakref
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
 import bitmend
 from support import python
@@ -40,12 +38,11 @@ class Engine:
 
 class BufferRun(Run):
     def protect(self, options, folder):
-        if options.get("backup") == "file":
-            options["backup"] = folder / "m.safetensors"
-            save_file(self.first, options["backup"])
-        options.pop("recheck", None)
+        self.save_backup(options, folder)
         self.model = Engine(self.first)
-        self.guard = self.model.guard = bitmend.protect_buffers(self.model.arrays, **options)
+        options.pop("recheck", None)
+        self.model.guard = bitmend.protect_buffers(self.model.arrays, **options)
+        self.guard = self.model.guard
 
     def bits(self, name):
         return self.model.arrays[name].view(np.uint32)
@@ -61,7 +58,7 @@ class BufferRun(Run):
                 array[:] = new.get(what, array)
             return array.copy() if what == "move" else array
 
-        with self.guard.updating() if how == "declare" else nullcontext():
+        with self.declared(how):
             arrays[name] = change(arrays[name])
         self.written[name] = change(self.written[name].copy())
 

@@ -133,13 +133,17 @@ def test_a_model_may_be_quantized_in_an_update():
 
 @pytest.mark.parametrize("convert", [forms.torchao, forms.quanto, forms.bnb8, forms.bnb4])
 def test_a_backup_heals_all_of_a_quantized_model(convert):
-    model = convert(mlp())
-    guard = bitmend.protect(model, backup=True)
-    clean = model(X)
-    for tensor in memory_of(model[0]).values():
-        raw(tensor)[:] = 0x41
-    assert same(model(X), clean) and guard.health.state == "ok"
-    assert "backup" in {event.tier for _, event in guard.history}
+    def ruined(backup):
+        model = convert(mlp())
+        guard = bitmend.protect(model, backup=backup)
+        clean = model(X)
+        for tensor in memory_of(model[0]).values():
+            raw(tensor)[:] = 0x41
+        return same(model(X), clean) and guard.health.state == "ok"
+
+    with pytest.raises(bitmend.IntegrityError):
+        ruined(backup=False)
+    assert ruined(backup=True)
 
 
 def test_a_seal_need_not_have_the_parts_of_a_quantized_weight(tmp_path):

@@ -70,15 +70,21 @@ class Run:
                 run.step(*step.split())
         return run
 
-    def protect(self, options, folder):
+    def save_backup(self, options, folder):
         if options.get("backup") == "file":
             options["backup"] = folder / "m.safetensors"
             save_file(self.first, options["backup"])
+
+    def protect(self, options, folder):
+        self.save_backup(options, folder)
         self.model = Model(self.first)
         self.guard = bitmend.protect(self.model, **options)
 
     def bits(self, name):
         return bits(getattr(self.model, name))
+
+    def declared(self, how):
+        return self.guard.updating() if how == "declare" else nullcontext()
 
     def weights(self, name):
         return self.rng.normal(0, 0.05, COUNTS[name]).astype(np.float32)
@@ -109,7 +115,7 @@ class Run:
             "move": lambda tensor: setattr(tensor, "data", tensor.data.clone()),
         }[what]
         tensor, expected = getattr(self.model, name), torch.tensor(self.written[name])
-        with self.guard.updating() if how == "declare" else nullcontext():
+        with self.declared(how):
             change(tensor.data if how == "hide" else tensor)
         change(expected)
         self.written[name] = expected.numpy()

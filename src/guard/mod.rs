@@ -235,8 +235,7 @@ impl Guard {
         lines.extend(books.lines.drain(..).filter_map(|line| journal.admit(line)));
         self.shared.is_watching_cells.store(!books.cells.is_idle(), SeqCst);
         self.shared.relapses.store(books.cells.relapses, SeqCst);
-        let health = state.health(&self.config);
-        *self.shared.health.lock() = health;
+        state.refresh(&mut self.shared.health.lock(), &self.config);
         drop(state);
         self.config.tell(&lines, events);
     }
