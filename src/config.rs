@@ -188,7 +188,8 @@ impl Config {
     }
 
     /// Checks the tensors against the file that `bitmend seal` wrote for their checkpoint, and
-    /// repairs them, before they are first sealed in memory. Later updates are not checked.
+    /// repairs them, before they are first sealed in memory. A reload through `Guarded` or
+    /// `Protected` is checked too, unless it brings other weights.
     ///
     /// Tensors are matched by name and compared in logical order, whatever their strides. A seal
     /// of another model or dtype is an error, and so is damage beyond repair, whatever

@@ -84,19 +84,21 @@ pub(super) fn draw<'a>(
         Kind::At { .. } => scatter(targets, sites, 1, rng),
         Kind::Wipe(len) => run(targets, check(len as u64, bytes(), "bytes")?, neighbours, rng),
         Kind::Burst(len) => {
-            let mut hits = run(targets, check(len as u64, bytes(), "bytes")?, neighbours, rng);
-            hits.iter_mut().for_each(|hit| hit.bits &= rng.random::<u64>());
-            hits
+            at_random(run(targets, check(len as u64, bytes(), "bytes")?, neighbours, rng), rng)
         }
         Kind::Pages(count) => {
             let all = targets.iter().map(|target| target.len.div_ceil(PAGE)).sum();
             let count = check(count, all, "pages")?;
             check((count * PAGE) as u64, usize::MAX, "bytes")?;
-            let mut hits = pages(targets, all, count, rng);
-            hits.iter_mut().for_each(|hit| hit.bits &= rng.random::<u64>());
-            hits
+            at_random(pages(targets, all, count, rng), rng)
         }
     })
+}
+
+/// Each of these bits by the toss of a coin.
+fn at_random<'a>(mut hits: Vec<Hit<'a>>, rng: &mut ChaCha8Rng) -> Vec<Hit<'a>> {
+    hits.iter_mut().for_each(|hit| hit.bits &= rng.random::<u64>());
+    hits
 }
 
 /// All bits of `count` of the targets' `all` pages. They are counted from each tensor's start, so

@@ -317,14 +317,11 @@ fn written_tiles(
     for (&tile, _) in differences.iter().filter(|(_, changes)| was_ordinary && changes.is_none()) {
         noisy.extend(sample::holds_noise(dtype, &shard.read(tile)?).then_some(tile));
     }
-    let is_flipped =
-        |tile: &usize| has_only(tile, &|c| sample::is_certain_flip(dtype, c.new, c.old));
-    if claim == Claim::Possible && dirty.keys().all(|tile| is_flipped(tile) || noisy.contains(tile))
-    {
+    let is_gross = |tile: &usize| has_only(tile, &|c| sample::is_gross_flip(dtype, c.new, c.old));
+    if claim == Claim::Possible && dirty.keys().all(|tile| is_gross(tile) || noisy.contains(tile)) {
         return Ok(Vec::new());
     }
-    // A write that does nothing but flip is somebody's experiment, and is kept.
-    let is_gross = |tile: &usize| has_only(tile, &|c| sample::is_gross_flip(dtype, c.new, c.old));
+    // A recorded write that does nothing but flip is somebody's experiment, and is kept.
     let is_experiment = dirty.keys().all(is_gross);
     let is_fault = |tile: &usize| {
         is_gross(tile) && !is_experiment
