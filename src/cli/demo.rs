@@ -58,6 +58,8 @@ mod with_torch {
         /// The median time of an unguarded forward on one image.
         forward_ms: f64,
         runs: Vec<Run>,
+        /// `None` for a model of under a megabyte.
+        backup: Option<Run>,
     }
 
     #[derive(Serialize)]
@@ -135,10 +137,12 @@ mod with_torch {
             fault: args.fault.to_string(),
             seed: args.seed,
             forward_ms,
+            backup: runs.pop_if(|run| run.name == BACKUP),
             runs,
         };
         out.result(&document, || text(&document, &images))?;
-        let repaired = document.runs.iter().all(|run| run.unrecoverable == 0);
+        let repaired =
+            document.runs.iter().chain(&document.backup).all(|run| run.unrecoverable == 0);
         Ok(if repaired { Outcome::Done } else { Outcome::Damaged })
     }
 
@@ -198,10 +202,10 @@ mod with_torch {
     }
 
     fn text(document: &Document, images: &[PathBuf]) -> String {
-        let Document { model, fault, seed, forward_ms, runs } = document;
+        let Document { model, fault, seed, forward_ms, runs, backup } = document;
         let mut table = Table::default();
         let mut row = |title: &str, cell: &dyn Fn(&Run) -> Option<String>| {
-            let cells = runs.iter().map(|run| cell(run).unwrap_or("-".into()));
+            let cells = runs.iter().chain(backup).map(|run| cell(run).unwrap_or("-".into()));
             table.row([title.to_owned()].into_iter().chain(cells));
         };
         row("", &|run| Some(run.name.clone()));
@@ -232,8 +236,7 @@ mod with_torch {
             Some(format!("{} ({share:.2}%)", output::bytes(extra as u64)))
         });
         let title = printable(&format!("{model} under the fault {fault}, seed {seed}"));
-        let has_backup = runs.iter().any(|run| run.name == BACKUP);
         let note = format!("\n{BACKUP}: exact with a copy on disk, under the fault {MEGABYTE}");
-        format!("{title}\n\n{table}{}", if has_backup { &note } else { "" })
+        format!("{title}\n\n{table}{}", if backup.is_some() { &note } else { "" })
     }
 }

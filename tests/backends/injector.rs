@@ -26,6 +26,7 @@ fn the_list_is_what_changed_and_undoes_it() {
         "wipe=1KiB",
         "flips=99,stuck=1",
         "wipe=4100",
+        "pages=2",
     ];
     for (target, fault) in tuned_targets().flat_map(|target| faults.map(|fault| (target, fault))) {
         let model = Model::f32(target, &[700, 9, 500]);
@@ -159,4 +160,15 @@ fn a_bad_fault_is_one_line_that_names_the_cause_and_changes_nothing() {
         assert!(model.is_intact());
     }
     assert_eq!("ber=1e-6,bits=30".parse::<Fault>().unwrap().to_string(), "ber=1e-6,bits=30");
+}
+
+#[test]
+fn pages_are_whole_distinct_and_random() {
+    let model = model(&[40 * 1024]);
+    model.inject("pages=7", 0).unwrap();
+    let mut bits = [0; 40];
+    flipped(&model).into_iter().for_each(|bit| bits[bit / (8 * 4096)] += 1);
+    let struck: Vec<_> = bits.into_iter().filter(|&count| count > 0).collect();
+    assert!(struck.len() == 7 && struck.iter().all(|count| (15_000..17_500).contains(count)));
+    assert!(model.inject("pages=41", 0).unwrap_err().to_string().contains("only 40 pages"));
 }

@@ -201,3 +201,22 @@ fn bench_gives_each_policy_its_figures_and_a_plot() {
     );
     refuses(bitmend(args.split(' ')).current_dir(&folder), "pass --force");
 }
+
+#[test]
+fn a_backup_heals_what_would_be_detected() {
+    let folder = set_up(["a.png", "b.png", "c.png"]);
+    let usual =
+        "--model resnet18 --data data --images 1 --fault pages=40 --policy exact --trials 2";
+    let outcomes = |name: &str, backup: &[&std::ffi::OsStr]| {
+        json(campaign(&folder, &format!("{usual} -o {name}")).args(backup), 0);
+        records(folder.path().join(name)).iter().map(|r| r["outcome"].clone()).collect::<Vec<_>>()
+    };
+    let (flag, weights) = ("--backup".as_ref(), pretrained("resnet18").unwrap());
+    assert_eq!(outcomes("none", &[]), [json!("detected"), json!("detected")]);
+    assert_eq!(
+        outcomes("file", &[flag, weights.as_ref()]),
+        [json!("corrected"), json!("corrected")]
+    );
+    assert_eq!(outcomes("copy", &[flag]), outcomes("file", &[flag, weights.as_ref()]));
+    json(&mut campaign(&folder, "-o copy --replay 1"), 0);
+}

@@ -36,6 +36,8 @@ fn the_demo_breaks_the_model_and_exact_restores_it() {
     let [injected, repaired, ..] = counts(exact);
     assert!(injected > 700 && repaired > 700 && counts(zscore)[2] > 10);
     assert_eq!([counts(unguarded)[0], counts(zscore)[0]], [injected; 2]);
+    let backup = &document["backup"];
+    assert!(backup["identical"] == true && counts(backup)[1] > 250_000, "{backup}");
 }
 
 #[test]
@@ -67,6 +69,10 @@ fn damage_beyond_repair_gives_no_answer_unless_asked_and_exits_with_1() {
 
     let (answered, _) = json(run(args).args(["--on-failure", "approximate"]), 1);
     assert!(answered["images"][0]["score"].is_f64() && counts(&answered)[2] > 0);
+
+    let (clean, _) = json(&mut run("--model resnet18"), 0);
+    let (healed, _) = json(run(args).arg("--backup").arg(pretrained("resnet18").unwrap()), 0);
+    assert!(healed["images"] == clean["images"] && counts(&healed)[1] > 240_000);
 }
 
 #[test]
