@@ -74,7 +74,7 @@ class _Buffers:
         self._buffers = buffers
 
     def weights(self) -> Listing:
-        hold = _Hold(self._buffers)
+        hold = Hold(self._buffers)
         weights = [Weight(held.region, id(held.array)) for held in hold.held.values()]
         return Listing(weights, {}, {}, None, hold)
 
@@ -85,7 +85,7 @@ class _Buffers:
         return False
 
 
-class _Hold:
+class Hold:
     """Keeps the arrays of one listing alive."""
 
     def __init__(self, buffers: Mapping[str, Any]) -> None:

@@ -149,6 +149,12 @@ class Census:
                 if isinstance(value, Tensor):
                     yield _Found(prefix + key, value, owners, (prefix[:-1],), memory_owner=module)
         self._attributes[prefix] = list(_attributes(prefix, module))
+        if isinstance(module, jit.ScriptModule):
+            for key, value in _forms.preserved(module).items():
+                if isinstance(value, Tensor):
+                    yield _Found(prefix + key, value, owners, own_writes="expected")
+                else:
+                    self._attributes[prefix].append((prefix + key, value))
         if packages := _packages(self._attributes[prefix]):
             self._checks.append(lambda: _packages(_attributes(prefix, module)) == packages)
         for name, package in packages.items():
@@ -268,6 +274,8 @@ class Census:
                 # Pruning and weight norm compute it again in each forward.
                 is_derived = any(name + end in self.tensors for end in ("_orig", "_v"))
                 self._note_loose(name, [value], owners, reason, is_derived)
+            elif isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ())):
+                self._note_array(name, value, owners)
             elif isinstance(value, nn.Module):
                 self._note_loose(name, [*value.parameters(), *value.buffers()], owners, reason)
             elif why := not isinstance(module, _aoti.Runner) and _unreached.engine(value):
@@ -299,6 +307,13 @@ class Census:
                 self._counted.add(memory)
                 size += _unreached.size_of(tensor)
         self._doubtful[name] = reason, size
+
+    def _note_array(self, name: str, array: Any, owners: tuple[nn.Module, ...]) -> None:
+        if unwanted := self._options.leaves_out([name], owners):
+            self.left_out[name] = unwanted
+        elif array.dtype.kind in "iuf" and array.ctypes.data not in self._counted:
+            self._counted.add(array.ctypes.data)
+            self._doubtful[name] = _unreached.LOOSE, array.nbytes
 
     @cached_property
     def _counted(self) -> set[int]:

@@ -173,3 +173,15 @@ def attributes(module: jit.ScriptModule) -> dict[str, object]:
         return {}
     listed = (module._parameters, module._buffers, module._modules)
     return {key: value for key, value in names if not any(key in table for table in listed)}
+
+
+def preserved(module: jit.ScriptModule) -> dict[str, object]:
+    """What the children of a frozen module still hold. Freezing hides those children from Python,
+    and keeps them if it cannot prove that their attributes are constant."""
+    try:
+        names = torch._C._jit_debug_module_iterators(module._c)["named_attributes_r"]  # type: ignore[attr-defined]
+    except (AttributeError, RuntimeError):
+        return {}
+    shown = {key for key, _ in module._modules.items()}
+    hidden = (pair for pair in names if "." in pair[0] and pair[0].partition(".")[0] not in shown)
+    return dict(part for key, value in hidden for part in _inside(key, value))

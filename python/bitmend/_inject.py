@@ -2,10 +2,12 @@
 
 import operator
 import secrets
+from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from . import _native
+from ._buffers import Hold
 from ._engines import is_onnx
 from ._report import Change
 
@@ -13,6 +15,8 @@ if TYPE_CHECKING:
     from torch import nn
 
     from .onnx import InferenceSession
+
+    Target = nn.Module | InferenceSession | Mapping[str, Any]
 
 
 class _Blocks:
@@ -28,7 +32,23 @@ class _Blocks:
         """The engine keeps nothing that it has derived from them."""
 
 
+class _Arrays:
+    """The mapping that `protect_buffers` takes."""
+
+    def __init__(self, buffers: Mapping[str, Any]) -> None:
+        self._hold = Hold(buffers)
+        self.regions = [held.region for held in self._hold.held.values()]
+
+    def unchanged(self) -> set[str]:
+        return self._hold.held.keys() - self._hold.freed()
+
+    def written(self) -> None:
+        """Nothing is known of the engine."""
+
+
 def _target(model: Any) -> Any:
+    if isinstance(model, Mapping):
+        return _Arrays(model)
     if is_onnx(model):
         return _Blocks(model)
     from ._inject_torch import Tensors
@@ -42,7 +62,7 @@ class Injection:
     It holds the memory of the model's tensors until it is undone or dropped.
     """
 
-    def __init__(self, model: "nn.Module | InferenceSession", fault: str, seed: int) -> None:
+    def __init__(self, model: "Target", fault: str, seed: int) -> None:
         self.seed = seed
         """The same fault, seed and model give the same damage."""
         self._target = _target(model)
@@ -76,11 +96,12 @@ class Injection:
         return f"<bitmend.Injection: {self.flipped_bits} bits, seed {self.seed}>"
 
 
-def inject(model: "nn.Module | InferenceSession", fault: str, seed: int | None = None) -> Injection:
+def inject(model: "Target", fault: str, seed: int | None = None) -> Injection:
     """Damages a model's weights in place, as hardware would: torch records nothing.
 
     Args:
-        model: Any module, protected or not, or a `bitmend.onnx.InferenceSession`.
+        model: Any module, protected or not; a `bitmend.onnx.InferenceSession`; or the mapping
+            that `protect_buffers` takes.
         fault: `flips=N`, `ber=1e-6`, `at=conv1.weight[17]`, `burst=BYTES`, `wipe=BYTES` or
             `pages=N`, with qualifiers after commas: `bits=30`, `bits=sign|exponent|mantissa`,
             `tensors=layer1.*`, `stuck=0|1`.

@@ -209,6 +209,24 @@ def test_another_checkpoint_loads_and_the_seal_is_said_not_to_apply(net, x, seal
     assert "no longer applies" in lines(caplog, "seal")[0]
 
 
+def test_rows_that_were_trained_again_are_no_rot_but_a_flip_beside_them_is(net, seal):
+    state = cloned_state(net)
+    bitmend.protect(net, seal=seal)
+    state["fc.weight"][101] = state["fc.weight"][7]
+    wanted = {name: bits(value).copy() for name, value in state.items()}
+    flip(state["conv.weight"])
+    net.load_state_dict(state)
+    assert not differences(net, wanted)
+
+
+def test_the_file_serves_again_after_a_rollback(net, file):
+    state, guard = cloned_state(net), bitmend.protect(net, backup=file)
+    net.load_state_dict(state | {"fc.bias": torch.randn(256)})
+    assert guard.health.state == "degraded"
+    net.load_state_dict(state)
+    assert guard.health.state == "ok"
+
+
 def resnet50():
     model = pytest.importorskip("timm").create_model("resnet50.a1_in1k", pretrained=True)
     return model, "timm/resnet50.a1_in1k", torch.randn(1, 3, 64, 64)

@@ -186,3 +186,13 @@ def test_a_mapping_that_makes_copies_is_refused(tmp_path):
     np.savez(tmp_path / "m.npz", w=np.ones(3))
     with np.load(tmp_path / "m.npz") as file, pytest.raises(TypeError, match="a new array each"):
         bitmend.protect_buffers(file)
+
+
+def test_inject_takes_the_mapping():
+    arrays = {"w": np.linspace(-1, 1, 1000, dtype=np.float32)}
+    kept, guard = arrays["w"].copy(), bitmend.protect_buffers(arrays)
+    with bitmend.inject(arrays, "flips=1", 0):
+        assert not np.array_equal(arrays["w"], kept)
+    assert np.array_equal(arrays["w"], kept)
+    bitmend.inject(arrays, "at=w[7],bits=30")
+    assert guard.scan().repaired == 1 and np.array_equal(arrays["w"], kept)

@@ -93,3 +93,35 @@ def test_an_unrecorded_update_is_kept(dtype, update, counts):
             tensor.data.copy_(UPDATES[update](tensor.float(), weights(len(tensor), dtype).float()))
         written = snapshot(model)
         assert guard.scan().clean and not differences(model, written)
+
+
+@each_dtype
+def test_pruning_is_no_wipe(dtype):
+    model = holding([20_000, 20_000], dtype)
+    guard = bitmend.protect(model, backup=True, on_update="reseal")
+    for tensor in model.buffers():
+        tensor.data[torch.rand(len(tensor)) < 0.5] = 0
+    written = snapshot(model)
+    assert guard.scan().clean and not differences(model, written)
+
+
+@pytest.mark.parametrize("fault", ["flips=1,bits=30", "burst=4096"])
+def test_an_undeclared_copy_does_not_bless_a_fault_that_no_scan_has_seen(fault):
+    model = holding([20_000], torch.float32)
+    guard = bitmend.protect(model, on_update="reseal")
+    bitmend.inject(model, fault, 0)
+    model.t0 = model.t0.clone()
+    with pytest.raises(bitmend.IntegrityError):
+        guard.scan()
+
+
+@pytest.mark.parametrize("on_update", ["error", "repair"])
+def test_loading_the_very_weights_that_were_refused_is_a_way_back(on_update):
+    model, other = (holding([100_000, 100_000], torch.float32) for _ in range(2))
+    guard = bitmend.protect(model, on_update=on_update)
+    model.t0.data.copy_(other.t0)
+    bitmend.inject(model, "burst=300000,tensors=t1", 0)
+    with pytest.raises(bitmend.IntegrityError):
+        guard.scan()
+    model.load_state_dict(other.state_dict())
+    assert guard.scan().clean and not differences(model, snapshot(other))

@@ -420,3 +420,22 @@ def test_the_source_of_a_package_tells_what_it_writes():
         head += "".join(f"constants_info_[{index}].{k} = {v};\n" for k, v in fields.items())
         body += f"auto& {name} = constants_->at({index});\n{line.replace('@', name)}\n"
     assert uses_in(head + body) == {name: use for name, (_, use) in lines.items()}
+
+
+def test_what_freezing_keeps_in_hidden_children_is_guarded():
+    layer, x = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval(), torch.randn(1, 2, 32)
+    model = freeze(script(layer))
+    wanted = model(x)
+    flip(layer.self_attn.in_proj_weight, 70 * 32)
+    assert not torch.equal(model(x), wanted)
+    flip(layer.self_attn.in_proj_weight, 70 * 32)
+    guard = bitmend.protect(model, min_coverage=1)
+    flip(layer.self_attn.in_proj_weight, 70 * 32)
+    assert torch.equal(model(x), wanted) and guard.stats.repaired == 1
+
+
+def test_weights_in_a_numpy_array_count_against_the_coverage():
+    model = nn.Linear(8, 8)
+    model.table, model.view = torch.ones(72).numpy(), model.weight.detach().numpy()
+    with pytest.warns(UserWarning, match="table"):
+        assert bitmend.protect(model).coverage.share == 0.5

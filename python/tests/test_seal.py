@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from safetensors.torch import load_model, save_model
 from torch import nn
 
@@ -146,3 +147,14 @@ def test_experts_that_the_loader_fuses_are_named_as_unchecked(tmp_path, caplog):
     (warning,) = (record for record in caplog.records if "unchecked" in record.message)
     assert warning.levelname == "WARNING"
     assert all(name in warning.message for name in fused)
+
+
+def test_a_new_head_is_lacking_and_not_ruined_and_a_second_seal_is_no_new_file(tmp_path):
+    body, folder = torch.nn.Linear(64, 64), tmp_path
+    sealed = torch.nn.ModuleDict({"body": body, "old": torch.nn.Linear(32, 32, bias=False)})
+    save_file(sealed.state_dict(), folder / "model.safetensors")
+    for command in (["seal", "--all"], ["seal"], ["verify"]):
+        assert _native.main(["bitmend", *command, str(folder)]) == 0
+    model = torch.nn.ModuleDict({"body": body, "new": torch.nn.Linear(32, 32, bias=False)})
+    with pytest.raises(ValueError, match=r"new\.weight; `exclude`"):
+        bitmend.protect(model, seal=folder)

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Guard;
+use super::backup::Changed;
 use super::damage::{Damaged, Fate, Taint, Written};
 use super::judge;
 use super::sample::{self, Pattern};
@@ -94,7 +95,7 @@ impl State {
             plans.push(unsafe { survey(shard, damaged, &regions, claim, config)? });
         }
         let was_sound = old.is_some_and(|old| old.shards.iter().all(|s| s.tainted.is_empty()));
-        let is_rot = is_checked && was_sound && is_rot(&seal.shards, &plans, config)?;
+        let is_rot = is_checked && was_sound && is_rot(&mut seal.shards, &plans, config)?;
 
         let mut leaves_checkpoint = old.is_none();
         for (shard, plan) in seal.shards.iter_mut().zip(&mut plans) {
@@ -102,7 +103,9 @@ impl State {
             let stuck = stuck.map(|place| place.address).collect();
             plan.keep_damage(shard, !is_rot);
             if !is_rot {
-                plan.choose(shard, claim, &stuck, config)?;
+                // A flip in a checkpoint is no experiment, whatever else is new in it.
+                let most = if is_checked { Claim::Possible } else { Claim::Written };
+                plan.choose(shard, &|name| claim(name).min(most), &stuck, config)?;
             }
             let mut changed = shard.layout.names(plan.groups.iter().copied()).into_iter();
             leaves_checkpoint |= changed.any(|name| !config.unsaved.contains(&name));
@@ -158,7 +161,8 @@ impl State {
             self.leave_checkpoint(config);
         }
         let changed: Vec<_> = plans.into_iter().map(|plan| Vec::from_iter(plan.accepted)).collect();
-        self.back_up_or_log(config, Some(&changed));
+        let is_own = occasion == Occasion::OwnWrite;
+        self.back_up_or_log(config, Some(Changed { tiles: &changed, is_own }));
         Ok(is_left)
     }
 }
@@ -198,11 +202,11 @@ unsafe fn survey(
 }
 
 /// True if a reload has brought the sealed values back but for what a rotten file does to them.
-fn is_rot(shards: &[Shard], plans: &[Plan], config: &Config) -> Result<bool> {
+fn is_rot(shards: &mut [Shard], plans: &[Plan], config: &Config) -> Result<bool> {
     let dirty: usize = plans.iter().map(|plan| plan.dirty.len()).sum();
     let all: usize = shards.iter().map(|shard| shard.layout.tiles).sum();
     let mut is_spoilt = false;
-    for (shard, plan) in shards.iter().zip(plans) {
+    for (shard, plan) in shards.iter_mut().zip(plans) {
         let news = judge::news(shard, &plan.dirty, &Lost::new());
         for (group, pattern) in judge::patterns(shard, &news, &Lost::new(), &[])? {
             match pattern {
@@ -210,6 +214,13 @@ fn is_rot(shards: &[Shard], plans: &[Plan], config: &Config) -> Result<bool> {
                 Pattern::Fill => is_spoilt |= !sample::is_constant(shard, group)?,
                 Pattern::Sparse | Pattern::Noise => is_spoilt = true,
                 Pattern::Partial | Pattern::Unclear | Pattern::Rewritten => return Ok(false),
+            }
+            // The sample may have missed a few rows that were trained again.
+            let dtype = shard.layout.groups[group].dtype;
+            for (tile, changes) in judge::differences(shard, &news[&group])? {
+                if changes.is_none() && !sample::holds_rot(dtype, &shard.read(tile)?) {
+                    return Ok(false);
+                }
             }
         }
     }

@@ -150,6 +150,13 @@ impl Damaged {
         Ok(())
     }
 
+    /// Says that the lost values in a span look like weights, so that to load them is to mean them.
+    pub fn doubt(&mut self, device: Device, addresses: &Range<usize>) {
+        let spans =
+            self.spans.iter_mut().filter(|s| (s.device, &s.addresses) == (device, addresses));
+        spans.flat_map(|span| &mut span.tiles).for_each(|tile| tile.taint.certain = false);
+    }
+
     /// Keeps a copy of each damaged tile, and puts the marker in its place.
     ///
     /// # Safety

@@ -141,6 +141,18 @@ pub(super) fn pattern(shard: &Shard, group: usize, now: &Sample, given_up: &Lost
     // A few flips may reach every element of a tiny tensor.
     let is_telling = may_be_meant || count >= 64 || count >= 4 && 2 * written >= changed.len();
     let whole = may_be_meant || (is_thorough || is_slight) && !has_gap;
+    // A run changes whole pieces, and a dead chip the same part of each. Only a mask zeroes at will.
+    let zeroed =
+        |piece: &Vec<(u64, u64)>| piece.iter().map(|(old, new)| old != new).collect::<Vec<_>>();
+    let masks: Vec<_> =
+        pieces.iter().map(zeroed).filter(|m| m.contains(&true) && m.contains(&false)).collect();
+    let is_zero = |bits| summary.map_or(bits, |(float, _)| float.magnitude(bits)) == 0;
+    if masks.len() >= 3
+        && masks.iter().any(|mask| *mask != masks[0])
+        && changed.iter().all(|pair| is_zero(pair.1))
+    {
+        return Pattern::Rewritten;
+    }
     // A run may start or end inside an element.
     let mut news: Vec<u64> = changed.iter().map(|pair| pair.1).collect();
     news.sort_unstable();
@@ -303,4 +315,9 @@ pub(super) fn holds_noise(dtype: DType, bytes: &[u8]) -> bool {
     let absurd = |&bits: &u64| float.is_nan(bits) || float.value(bits).abs() > 1e20;
     let mut seen = BTreeSet::new();
     dtype.elements(bytes).filter(absurd).any(|bits| seen.insert(bits) && seen.len() > 4)
+}
+
+/// True if a tile holds what a failing disk leaves: random bytes, or a run of one byte.
+pub(super) fn holds_rot(dtype: DType, bytes: &[u8]) -> bool {
+    holds_noise(dtype, bytes) || bytes.chunk_by(|a, b| a == b).any(|run| run.len() > 64)
 }

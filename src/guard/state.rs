@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::{Instant, SystemTime};
 
-use super::backup::Backup;
+use super::backup::{Backup, Changed};
 use super::damage::Damaged;
 use super::journal::Journal;
 use super::scan::{self, Desk, Extent, Ledger, Mode, Outcome};
@@ -95,9 +95,8 @@ impl State {
         Ok(())
     }
 
-    /// Brings the backup up to date. `changed` holds the tiles that were sealed anew in each shard,
-    /// unless that is all.
-    pub fn back_up(&mut self, config: &Config, changed: Option<&[Vec<usize>]>) -> Result<()> {
+    /// Brings the backup up to date. Without `changed`, all of the seal is new.
+    pub fn back_up(&mut self, config: &Config, changed: Option<Changed<'_>>) -> Result<()> {
         let (Some(backup), Some(seal)) = (&mut self.books.backup, &self.seal) else {
             return Ok(());
         };
@@ -105,7 +104,7 @@ impl State {
     }
 
     /// [`Self::back_up`] after a change that stands whether or not the backup can follow it.
-    pub fn back_up_or_log(&mut self, config: &Config, changed: Option<&[Vec<usize>]>) {
+    pub fn back_up_or_log(&mut self, config: &Config, changed: Option<Changed<'_>>) {
         if let Err(error) = self.back_up(config, changed) {
             self.books
                 .lines

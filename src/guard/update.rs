@@ -2,12 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use super::Guard;
 use super::damage::{Damaged, Taint};
 use super::pass::Request;
-use super::scan::Extent;
+use super::sample::{self, Pattern};
+use super::scan::{Desk, Extent};
 use super::seal::Seal;
 use super::state::{State, detached};
+use super::{Guard, judge};
+use crate::backend::Lost;
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::log::Line;
@@ -88,12 +90,37 @@ impl Guard {
         let mut state = self.state();
         let is_first = state.suspended.is_none();
         let mut report = state.suspend(&self.config)?;
-        let damaged = state.suspended.get_or_insert_default();
         // SAFETY: the regions were sealed until now, and the caller says that they are still there.
-        let marked = if mark && is_first { unsafe { damaged.mark() } } else { Ok(()) };
-        let is_marked = damaged.is_marked();
+        let marked = if mark && is_first { unsafe { state.mark(&self.config) } } else { Ok(()) };
+        let is_marked = state.suspended.as_ref().is_some_and(Damaged::is_marked);
         self.announce(state, &mut report);
         marked.map(|()| is_marked)
+    }
+
+    /// Counts the plain faults in the sealed memory of these tensors as lost. The tensors have left
+    /// that memory unscanned, and may have taken the faults along.
+    pub(crate) fn give_up_faults(&self, names: &[String]) -> Result<()> {
+        let mut state = self.state();
+        state.active()?;
+        state.each_shard(&self.config, |_, Desk { shard, ledger, .. }| {
+            let groups = shard.layout.groups_of(|name| names.iter().any(|named| named == name));
+            let dirty = shard.find_in(groups.into_iter())?;
+            let news = judge::news(shard, &dirty, &ledger.given_up);
+            for (group, pattern) in judge::patterns(shard, &news, &ledger.given_up, &[])? {
+                if pattern.has_new_weights() {
+                    continue;
+                }
+                let dtype = shard.layout.groups[group].dtype;
+                for (tile, changes) in judge::differences(shard, &news[&group])? {
+                    let is_fault = match changes {
+                        Some(all) => all.iter().any(|c| sample::is_gross_flip(dtype, c.new, c.old)),
+                        None => sample::holds_noise(dtype, &shard.read(tile)?),
+                    };
+                    ledger.given_up.extend(is_fault.then(|| (tile, dirty[&tile])));
+                }
+            }
+            Ok(())
+        })
     }
 
     /// Takes the markers out again.
@@ -123,6 +150,27 @@ impl State {
             self.suspended = Some(damaged);
         }
         self.stop_queues(config)
+    }
+
+    /// # Safety
+    ///
+    /// The regions that were sealed are still valid.
+    unsafe fn mark(&mut self, config: &Config) -> Result<()> {
+        let damaged = self.suspended.get_or_insert_default();
+        let shards = self.seal.iter().filter(|_| config.sees_updates).flat_map(|seal| &seal.shards);
+        for (shard, ledger) in shards.zip(&self.ledgers) {
+            let (layout, none) = (&shard.layout, Lost::new());
+            let lost = judge::news(shard, &ledger.given_up, &none);
+            for (group, pattern) in judge::patterns(shard, &lost, &none, &[])? {
+                for &span in
+                    layout.groups[group].spans.iter().filter(|_| pattern == Pattern::Rewritten)
+                {
+                    damaged.doubt(layout.device, &layout.spans[span].addresses);
+                }
+            }
+        }
+        // SAFETY: passed on from the caller.
+        unsafe { damaged.mark() }
     }
 
     /// Says so, the first time that the weights are no longer those of the sealed checkpoint.

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use super::adapter::{OwnWrites, Weights};
 use super::listing::{Change, Kind, Listing, names};
 use super::watcher::Watcher;
-use crate::config::OnUpdate;
+use crate::config::{OnUpdate, Policy};
 use crate::error::{Error, Result, WeightsChanged};
 use crate::guard::{Claim, Occasion};
 use crate::log::Line;
@@ -187,6 +187,15 @@ impl Watcher {
         let mut also = Vec::new();
         if moment == Moment::Before && listing.is_whole() {
             also = self.repair_others(names(changes))?;
+            let moved =
+                changes.iter().filter(|change| !change.in_place && change.kind != Kind::Joined);
+            let moved: Vec<_> = moved.map(|change| change.name.clone()).collect();
+            if occasion == Occasion::Update
+                && self.config().policy == Policy::Exact
+                && !moved.is_empty()
+            {
+                self.call(|guard| guard.give_up_faults(&moved))?;
+            }
             also.retain(|_| self.config().on_update == OnUpdate::Reseal);
         }
         self.adopt(now, &also, Claim::Untouched, occasion).map(drop)

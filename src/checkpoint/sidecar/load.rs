@@ -8,10 +8,12 @@ use super::container::Seal;
 use super::{matching, unmatched};
 use crate::backend::memory;
 use crate::checkpoint::input::Data;
+use crate::code::TILE_BYTES;
 use crate::config::Config;
 use crate::error::{Cause, Error, IntegrityError, Result};
 use crate::region::Region;
 use crate::report::{Damage, Event, Report};
+use crate::stats::Float;
 use crate::text::{counted, printable};
 
 /// What came of checking a model against a seal.
@@ -50,7 +52,9 @@ pub(crate) unsafe fn restore(regions: &[Region], config: &Config) -> Result<Rest
     };
     // SAFETY: passed on from the caller. Nothing is written until all is checked.
     let matching = unsafe { matching::find(&seal, &regions.iter().collect::<Vec<_>>())? };
-    let unmatched = unmatched::explain(&seal, &matching).map_err(foreign)?;
+    // SAFETY: passed on from the caller.
+    let looks_sound = |region: &Region| unsafe { starts_like_weights(region) };
+    let unmatched = unmatched::explain(&seal, &matching, &looks_sound).map_err(foreign)?;
     let pairs = &matching.pairs;
 
     // Tensors that were tied in the file may be apart in memory. The first stands for their span.
@@ -100,6 +104,24 @@ pub(crate) unsafe fn restore(regions: &[Region], config: &Config) -> Result<Rest
         notes.into_iter().flatten().map(|note| Error::file(&path, note).to_string()).collect();
     // SAFETY: passed on from the caller.
     Ok(Restored { report: unsafe { apply(edits)? }, warnings })
+}
+
+/// True if a tensor's first values vary, and are all of a size that weights have.
+///
+/// # Safety
+///
+/// The region is valid for reads.
+unsafe fn starts_like_weights(region: &Region) -> bool {
+    let Some((float, run)) =
+        Float::of(region.dtype).zip(region.runs().and_then(|mut runs| runs.pop()))
+    else {
+        return false;
+    };
+    let mut bytes = vec![0; run.len().min(TILE_BYTES)];
+    // SAFETY: the bytes are part of the caller's region.
+    let read = unsafe { memory::read(region.device, run.start, &mut bytes) };
+    let values: Vec<f64> = region.dtype.elements(&bytes).map(|bits| float.value(bits)).collect();
+    read.is_ok() && values.iter().all(|v| v.abs() < 256.0) && values.iter().any(|&v| v != values[0])
 }
 
 /// The warning for these tensors, if there are any. `why` ends where "them" would follow.

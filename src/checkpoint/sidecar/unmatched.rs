@@ -60,7 +60,11 @@ fn pieces(wholes: &Sizes, parts: &Sizes) -> Sizes {
 }
 
 /// The error completes "a seal of another".
-pub(super) fn explain<'a>(seal: &Seal, matching: &Matching<'a>) -> Result<Unmatched<'a>, String> {
+pub(super) fn explain<'a>(
+    seal: &Seal,
+    matching: &Matching<'a>,
+    looks_sound: &dyn Fn(&Region) -> bool,
+) -> Result<Unmatched<'a>, String> {
     let mut explained = Unmatched::default();
     let Some(&(first, _)) = matching.unmatched.first() else { return Ok(explained) };
     let tensors = &seal.index.tensors;
@@ -120,10 +124,13 @@ pub(super) fn explain<'a>(seal: &Seal, matching: &Matching<'a>) -> Result<Unmatc
     let pieces: HashMap<_, _> =
         ours.iter().map(|(dtype, ours)| (*dtype, pieces(spare_of(dtype), ours))).collect();
     let mut absent = Vec::new();
-    for region in regions() {
+    for &(region, namesake) in &matching.unmatched {
         let (dtype, count) = (&region.dtype, region.count());
         if pieces[dtype].get(&count).is_some_and(|&pieces| ours[dtype][&count] <= pieces) {
             explained.rearranged.push(region);
+        } else if has_spare(*dtype, count) && namesake.is_none() && looks_sound(region) {
+            // A new head, beside the checkpoint's own that the loader has dropped.
+            absent.push(region);
         } else if has_spare(*dtype, count) {
             explained.ruined.push(region);
         } else if divisions(count, spare_of(dtype)).next().is_some() {

@@ -114,7 +114,7 @@ impl Sealed {
         self.new = present
             .iter()
             .map(|entry| entry.name())
-            .filter(|name| !known.contains(&**name))
+            .filter(|name| !known.contains(&**name) && !name.ends_with(super::ENDING))
             .collect();
         for (number, file) in files.iter().enumerate() {
             let path: PathBuf = path.join(&file.name);

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use super::{addresses, batches, buffer, confirm};
+use super::{Changed, addresses, batches, buffer, confirm};
 use crate::backend::Layout;
 use crate::checkpoint::{Checkpoint, Tensor};
 use crate::config::{Config, Loader};
@@ -65,7 +65,7 @@ impl Source {
     pub fn follow(
         &mut self,
         shards: &[Shard],
-        changed: Option<&[Vec<usize>]>,
+        changed: Option<Changed<'_>>,
         config: &Config,
         lines: &mut Vec<Line>,
     ) -> Result<Option<String>> {
@@ -76,11 +76,13 @@ impl Source {
         let mut due = Vec::new();
         for (number, Shard { layout, .. }) in shards.iter().enumerate() {
             let mut groups: BTreeSet<usize> = match changed {
-                Some(changed) => changed[number].iter().map(|&t| layout.tile(t).0.group).collect(),
+                Some(changed) => {
+                    changed.tiles[number].iter().map(|&t| layout.tile(t).0.group).collect()
+                }
                 None => (0..layout.groups.len()).collect(),
             };
             // A cache that each forward rewrites is not looked for each time.
-            if changed.is_some_and(|changed| 2 * changed[number].len() < layout.tiles) {
+            if changed.is_some_and(|changed| changed.is_own) {
                 groups
                     .retain(|&group| layout.regions_of(group).any(|r| !missing.contains(&r.name)));
             }

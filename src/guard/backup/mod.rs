@@ -32,6 +32,14 @@ pub(super) struct Backup {
     failed_at: Option<Instant>,
 }
 
+/// The tiles that were sealed anew in each shard.
+#[derive(Clone, Copy)]
+pub(super) struct Changed<'a> {
+    pub tiles: &'a [Vec<usize>],
+    /// A forward has written them, and is likely to again.
+    pub is_own: bool,
+}
+
 enum Kind {
     Checkpoint(Source),
     Copy(OwnCopy),
@@ -50,18 +58,19 @@ impl Backup {
         Ok(Some(Self { kind, problem: None, failed_at: None }))
     }
 
-    /// Takes note of a new seal. `changed` holds the tiles that were sealed anew in each shard,
-    /// unless that is all.
+    /// Takes note of a new seal. Without `changed`, all of it is new.
     pub fn follow(
         &mut self,
         shards: &[Shard],
-        changed: Option<&[Vec<usize>]>,
+        changed: Option<Changed<'_>>,
         config: &Config,
         lines: &mut Vec<Line>,
     ) -> Result<()> {
         let followed = match &mut self.kind {
             Kind::Checkpoint(source) => source.follow(shards, changed, config, lines),
-            Kind::Copy(copy) => copy.follow(shards, changed, lines).map(|()| None),
+            Kind::Copy(copy) => {
+                copy.follow(shards, changed.map(|changed| changed.tiles), lines).map(|()| None)
+            }
         };
         self.problem = followed.as_ref().map_or_else(|error| Some(error.to_string()), Clone::clone);
         followed.map(drop)
