@@ -205,7 +205,8 @@ fn write(layout: &Layout, tile: usize, bytes: &[u8], findings: &mut Findings) ->
         4 => differing::<4>(&found, bytes),
         _ => differing::<8>(&found, bytes),
     };
-    if let room @ 1.. = MOST_EVENTS.saturating_sub(findings.changes.len()) {
+    let listed = findings.changes.iter().rev().take_while(|c| c.tier == Some(Tier::Backup));
+    if let room @ 1.. = MOST_EVENTS.saturating_sub(listed.count()) {
         let offsets = (start - at.addresses.start..).step_by(width);
         let elements = found.chunks(width).zip(bytes.chunks(width)).zip(offsets);
         findings.note(elements.filter(|((old, new), _)| old != new).take(room).map(
