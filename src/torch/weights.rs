@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex};
 
-use tch::nn::{VarStore, Variables};
+use tch::nn::Variables;
 use tch::{Kind, Tensor};
 
 use super::{libtorch, lock};
@@ -32,7 +32,7 @@ fn sorted(variables: &Mutex<Variables>) -> BTreeMap<String, Tensor> {
 }
 
 #[cfg(feature = "cli")]
-pub(crate) fn regions(store: &VarStore) -> Vec<Region> {
+pub(crate) fn regions(store: &tch::nn::VarStore) -> Vec<Region> {
     sorted(&store.variables_)
         .iter()
         .filter_map(|(name, tensor)| region(name, tensor).ok())
