@@ -175,7 +175,7 @@ def attributes(module: jit.ScriptModule) -> dict[str, object]:
     return {key: value for key, value in names if not any(key in table for table in listed)}
 
 
-def preserved(module: jit.ScriptModule) -> dict[str, object]:
+def preserved(module: jit.ScriptModule) -> dict[str, Tensor | torch.ScriptObject]:
     """What the children of a frozen module still hold. Freezing hides those children from Python,
     and keeps them if it cannot prove that their attributes are constant."""
     try:

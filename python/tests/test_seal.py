@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-from safetensors.torch import save_file
-from safetensors.torch import load_model, save_model
+from safetensors.torch import load_model, save_file, save_model
 from torch import nn
 
 import bitmend
