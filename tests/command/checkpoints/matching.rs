@@ -112,7 +112,12 @@ fn content_never_lets_another_model_or_a_ruined_tensor_pass() {
     assert!(refused(vec![layers(1)[..3].concat()]).to_string().contains("another model"));
     let with_a_new_head = [layers(0), vec![weights(333, 5)]].concat();
     assert!(refused(with_a_new_head).to_string().contains("lacks 1 of"));
-    for (number, ruined) in [(1, weights(60_000, 77)), (4, vec![0.0; 700]), (7, weights(20, 77))] {
+    // Other weights in a tensor's place are what a new head of the old one's size looks like.
+    let mut with_another_head = layers(0);
+    with_another_head[1] = weights(60_000, 77);
+    assert!(refused(with_another_head).to_string().contains("lacks 1 of"));
+    let noise = |count| weights(count, 77).into_iter().map(|weight| weight * 1e30).collect();
+    for (number, ruined) in [(1, noise(60_000)), (4, vec![0.0; 700]), (7, noise(20))] {
         let mut loaded = layers(0);
         loaded[number] = ruined;
         let Error::Integrity(error) = refused(loaded) else { panic!("tensor {number}") };
