@@ -4,14 +4,12 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 import bitmend
-from bitmend import _native
 from support import Net, differences, flip, python, snapshot
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
@@ -225,6 +223,12 @@ def test_memory_stays_flat():
 
 @linux_only
 def test_scans_borrow_torchs_threads():
-    assert _native.scan_threads() == f"{torch.get_num_threads()} (torch's OpenMP team)"
-    bitmend.protect(_model := nn.Linear(1024, 1024)).scan()
-    assert "bitmend-scan-0\n" not in [c.read_text() for c in Path("/proc/self/task").glob("*/comm")]
+    # In this process, an ONNX session may have started the guard's own.
+    python("""
+        import pathlib, torch, bitmend
+        from bitmend import _native
+        assert _native.scan_threads() == f"{torch.get_num_threads()} (torch's OpenMP team)"
+        bitmend.protect(model := torch.nn.Linear(1024, 1024)).scan()
+        names = [c.read_text() for c in pathlib.Path("/proc/self/task").glob("*/comm")]
+        assert not any(name.startswith("bitmend-scan") for name in names)
+    """)
