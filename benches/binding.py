@@ -42,10 +42,8 @@ def main() -> None:
     read, scan = map(statistics.median, zip(*timings, strict=True))
     size = guard.coverage.protected_bytes
 
-    # All that a guarded call does, for all 320 tensors, but with a core that scans just one float.
-    # Under `exact`, even that would come with a scan of 96 KiB of parity.
-    tiny = torch.nn.Linear(1, 1, bias=False)
-    guard._core = bitmend.protect(tiny, policy="zscore")._core
+    # All that a guarded call does, for all 320 tensors, but with a scan of just one tile.
+    bitmend.protect(model, methods="nothing", policy="zscore", scan_fraction=1e-9)
     warm = statistics.median(microseconds(model.nothing) for _ in range(100 * len(rounds)))
     cold = statistics.median(microseconds(model.nothing, evict) for _ in rounds)
     assert guard.stats.scans == 101 * len(rounds)
