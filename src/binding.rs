@@ -3,9 +3,12 @@
 
 use std::ops::Range;
 
+pub use crate::campaign::activations::{Activations, Flip, Outputs, Verdict};
+pub use crate::campaign::boxes::{Detection, boxes_agree};
 pub use crate::campaign::manifest::Manifest;
+pub use crate::campaign::record::Record;
 pub use crate::campaign::store::Results;
-pub use crate::campaign::trial::{Record, Trials};
+pub use crate::campaign::trial::Trials;
 use crate::dtype::DType;
 use crate::fault::Injection;
 pub use crate::log::Line;

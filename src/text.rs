@@ -15,11 +15,19 @@ pub(crate) fn printable(text: &str) -> String {
 }
 
 /// A share as a percentage, to three significant digits.
-#[cfg(feature = "cli")]
 pub(crate) fn percent(share: f64) -> String {
     let percent = 100.0 * share;
     let decimals = if percent == 0.0 { 0.0 } else { 2.0 - percent.abs().log10().floor() };
     format!("{percent:.*}%", decimals.clamp(0.0, 5.0) as usize)
+}
+
+/// A number of bytes, as `12 bytes` or `102.4 MB`.
+pub(crate) fn size(bytes: u64) -> String {
+    let units = [(1e9, "GB"), (1e6, "MB"), (1e3, "kB")];
+    match units.into_iter().find(|&(unit, _)| bytes as f64 >= unit) {
+        Some((unit, name)) => format!("{:.1} {name}", bytes as f64 / unit),
+        None => counted(bytes, "byte"),
+    }
 }
 
 /// `1 tensor`, `2 tensors`.

@@ -1,18 +1,11 @@
-"""What the campaigns of all engines share: their batches, and how answers are compared."""
+"""What the campaigns of all engines share: batches, as users give them and as models take them."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-Compare = Callable[[Any, Any], Any]
-"""Given the clean output and a faulty one, tells whether they agree: as a whole, or by input."""
-
 Defence = Callable[[Any], object]
 """Repairs a model's weights in place, or raises `IntegrityError`."""
-
-UNSTEADY = (
-    "the clean model's output does not agree with itself from one call to the next, "
-    "so faults cannot be told from chance"
-)
 
 
 class Batch(NamedTuple):
@@ -22,8 +15,19 @@ class Batch(NamedTuple):
     size: int
 
 
+class Signature(NamedTuple):
+    """What a model takes by position."""
+
+    least: int = 1
+    most: int = sys.maxsize
+    list_of_images: bool = False
+
+
 def read(
-    batches: Iterable[Any], tensor: type[Any], leaves: Callable[[Any], Iterable[Any]]
+    batches: Iterable[Any],
+    tensor: type[Any],
+    leaves: Callable[[Any], Iterable[Any]],
+    signature: Signature,
 ) -> list[Batch]:
     """Takes all batches once, so that a loader's shuffling and decoding are not repeated.
 
@@ -31,10 +35,13 @@ def read(
     """
     found = []
     for number, item in enumerate([batches] if isinstance(batches, (tensor, Mapping)) else batches):
-        args, kwargs, labels = _parts(item, number)
+        args, kwargs, labels = _parts(item, signature)
         sizes = [len(x) for x in leaves((args, kwargs)) if isinstance(x, tensor) and x.ndim]
         if not sizes:
-            raise TypeError(f"batch {number} holds no tensor with a row for each input")
+            raise TypeError(
+                f"batch {number} holds no tensor with a row for each input; a tokenizer needs "
+                "return_tensors="
+            )
         if sizes[0]:
             found.append(Batch(args, kwargs, labels, sizes[0]))
     if not found:
@@ -42,17 +49,26 @@ def read(
     return found
 
 
-def _parts(item: Any, number: int) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+def _parts(item: Any, signature: Signature) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+    def is_images(value: Any) -> bool:
+        return signature.list_of_images and all(getattr(x, "ndim", 0) == 3 for x in value)
+
     inputs, labels = item, None
-    if isinstance(item, (tuple, list)):
-        if len(item) not in (1, 2):
-            raise ValueError(f"batch {number} has {len(item)} parts; use (inputs, labels)")
-        inputs, labels = (*item, None)[:2]
+    if isinstance(item, (tuple, list)) and item and not is_images(item):
+        *first, last = item
+        if not first:
+            inputs = last
+        elif len(item) == 2:
+            if signature.least < 2 or isinstance(first[0], (tuple, list, Mapping)):
+                inputs, labels = item
+        elif len(item) > signature.least and is_labels(last):
+            inputs, labels = first, last
     if isinstance(inputs, Mapping):
         return (), dict(inputs), labels
-    return tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,), {}, labels
+    if not isinstance(inputs, (tuple, list)) or len(inputs) > signature.most:
+        return (inputs,), {}, labels
+    return (list(inputs),) if is_images(inputs) else tuple(inputs), {}, labels
 
 
-def name_of(compare: Compare | None) -> str:
-    """What the manifest records of `compare`."""
-    return str(getattr(compare, "__qualname__", type(compare).__qualname__)) if compare else "top-1"
+def is_labels(value: Any) -> bool:
+    return getattr(value, "ndim", 0) == 1 and "int" in str(value.dtype)

@@ -12,8 +12,10 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from . import _native
-from ._batches import Batch, Compare, Defence
+from ._batches import Batch, Defence
+from ._compare import NAMES, Compare
 from ._engines import is_onnx
+from ._report import warn
 
 if TYPE_CHECKING:
     from torch import nn
@@ -45,6 +47,8 @@ class Request(NamedTuple):
     shard: tuple[int, int] | None
     defences: list[str]
     folder: str | PathLike[str] | None
+    format: int | None = None
+    """That of the campaign in the folder, which a worker may not see."""
 
 
 class Job(NamedTuple):
@@ -53,13 +57,15 @@ class Job(NamedTuple):
     model: Any
     """A module, or the recipe for an ONNX Runtime session."""
     batches: list[Batch]
-    compare: Compare | None
+    compare: Compare
     defences: Mapping[str, Defence]
     request: Request
 
     def start(self) -> _native.Trials:
         engine = _engine_of(self.model)
-        workload = engine.Workload(self.model, self.batches, self.compare, self.defences)
+        workload = engine.Workload(
+            self.model, self.batches, self.compare, self.defences, self.request.format
+        )
         description = json.dumps(workload.describe())
         return _native.Trials(workload, workload.regions, description, self.request)
 
@@ -104,17 +110,19 @@ def campaign(
     Args:
         model: A module in evaluation mode that is not protected, on the CPU or on CUDA. Or a
             `bitmend.onnx.InferenceSession`, whose model is then loaded once more, unguarded.
-        batches: Each is a tensor, a dict of keyword arguments, or `(inputs, labels)`, where
-            `inputs` may be a tuple of arguments. They are read once and kept.
-        faults: As for `inject`, or `worst=N`, or sweeps: `ber=1e-9..1e-4`, `bits=0..31`,
-            `tensors=each`.
-        policies: Any of `off`, `zscore`, `exact`, `clamp` and `secded`.
+        batches: Each is a tensor, a tuple of arguments, a detector's list of images, or a dict of
+            keyword arguments such as a tokenizer's; or `(inputs, labels)` with any of those as
+            `inputs`. They are read once and kept.
+        faults: As for `inject`, or `worst=N`, or `activations=N`, or sweeps: `ber=1e-9..1e-4`,
+            `bits=0..31`, `tensors=each`, `layers=each`.
+        policies: Any of `off`, `zscore`, `exact`, `clamp`, `secded` and `clamp-activations`.
         trials: For each fault. The default is 100.
         margin: Instead of `trials`, runs enough to know any rate to within this.
         confidence: Of the intervals, and of `margin`.
         seed: A trial's faults depend on nothing but this and the trial's number.
-        compare: For outputs that are not class scores. Given a batch's clean output and its faulty
-            one, it returns True if they agree, or one such verdict for each input.
+        compare: What counts as the same answer: "top-1", "boxes" (the default for torchvision's
+            detectors) or "tokens", which calls `generate`. Or a function of a batch's clean output
+            and its faulty one that returns True if they agree, or one such verdict for each input.
         defences: Policies of your own, by name. Each is called with the damaged model, and either
             repairs its weights in place or raises `IntegrityError`. For a session it is called
             with the weights, as a dict of flat NumPy arrays.
@@ -133,7 +141,11 @@ def campaign(
     if trials is not None and margin is not None:
         raise ValueError("give trials or margin, not both")
     defences = dict(defences or {})
-    for name, function in [*defences.items(), *([("compare", compare)] if compare else [])]:
+    compare = compare or engine.default_compare(model)
+    if not callable(compare) and compare not in NAMES:
+        kind = ValueError if isinstance(compare, str) else TypeError
+        raise kind(f"'compare' must be a function or one of {', '.join(NAMES)}, not {compare!r}")
+    for name, function in defences.items():
         if not callable(function):
             raise TypeError(f"{name!r} must be a function, not {type(function).__name__}")
     names = _texts("policies", policies)
@@ -149,10 +161,13 @@ def campaign(
         "backup": "true" if backup is True else os.path.abspath(backup) if backup else None,
     }
     request = Request(json.dumps(plan, allow_nan=False), margin, shard, list(defences), output)
-    _native.check_request(request)
-    job = Job(subject, engine.read_batches(batches), compare, defences, request)
+    request = request._replace(format=_native.check_request(request))
+    job = Job(subject, engine.read_batches(batches, model, compare), compare, defences, request)
 
     with _crew(job, ray_workers) as crew:
+        manifest = json.loads(crew.manifests[0])
+        for text in manifest["warnings"]:
+            warn(text)
         store = _native.Results(crew.manifests, request)
         try:
             for records in crew.run(store.pending):
@@ -160,7 +175,7 @@ def campaign(
         finally:
             store.close()
     results, records, table = store.summary()
-    return Campaign(json.loads(results), json.loads(records), json.loads(crew.manifests[0]), table)
+    return Campaign(json.loads(results), json.loads(records), manifest, table)
 
 
 def _crew(job: Job, ray_workers: int | None) -> AbstractContextManager[Crew]:
@@ -174,7 +189,7 @@ def _crew(job: Job, ray_workers: int | None) -> AbstractContextManager[Crew]:
 
 
 def _engine_of(model: object) -> ModuleType:
-    """The module with `subject`, `read_batches` and `Workload` for this kind of model."""
+    """The module with `Workload` and its helpers for this kind of model."""
     return import_module("._onnx_workload" if is_onnx(model) else "._workload", __package__)
 
 

@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _batches, _native
-from ._batches import Batch, Compare, Defence
+from . import _batches, _compare, _native
+from ._batches import Batch, Defence, Signature
+from ._compare import ADVICE, NO_CLASS, Compare, Judge, Verdict
 from ._onnx_engine import Ports, Recipe, weights
-from ._report import IntegrityError, warn
+from ._report import IntegrityError
 from .onnx import InferenceSession
 
-_NO_CLASS = -1
+
+def default_compare(session: InferenceSession) -> Compare:
+    return "top-1"
 
 
 def subject(session: InferenceSession) -> Recipe:
@@ -23,11 +26,16 @@ def subject(session: InferenceSession) -> Recipe:
     return session._recipe.having(log_severity=4)
 
 
-def read_batches(batches: Iterable[Any]) -> list[Batch]:
+def read_batches(
+    batches: Iterable[Any], session: InferenceSession, compare: Compare
+) -> list[Batch]:
     if hasattr(batches, "__array__"):
         batches = [batches]
     found = _batches.read(
-        batches, np.ndarray, lambda parts: map(np.asarray, [*parts[0], *parts[1].values()])
+        batches,
+        np.ndarray,
+        lambda parts: map(np.asarray, [*parts[0], *parts[1].values()]),
+        Signature(least=len(session.get_inputs())),
     )
     return [
         batch._replace(
@@ -39,12 +47,14 @@ def read_batches(batches: Iterable[Any]) -> list[Batch]:
     ]
 
 
-def _classes(scores: NDArray[Any], size: int) -> NDArray[Any]:
+def _classes(scores: NDArray[Any], size: int) -> Any:
     """Each input's top classes: one, or one for each position. NaN scores have none."""
     if scores.ndim not in (2, 3) or len(scores) != size or scores.shape[-1] < 2:
         shape = list(scores.shape)
-        raise TypeError(f"the first output ({shape}) is not [inputs, classes]; pass compare=")
-    return np.where(np.isnan(scores).any(-1), _NO_CLASS, scores.argmax(-1)).reshape(size, -1)
+        raise TypeError(f"the first output ({shape}) is not [inputs, classes]; {ADVICE}")
+    return (
+        np.where(np.isnan(scores).any(-1), NO_CLASS, scores.argmax(-1)).reshape(size, -1).tolist()
+    )
 
 
 class Workload:
@@ -54,23 +64,21 @@ class Workload:
         self,
         recipe: Recipe,
         batches: list[Batch],
-        compare: Compare | None,
+        compare: Compare,
         defences: Mapping[str, Defence],
+        format_version: int,
     ) -> None:
         with recipe.arguments() as arguments:
             self._engine = self.regions = _native.OnnxEngine(*arguments)
         self._name = recipe.model.name if isinstance(recipe.model, Path) else "model.onnx"
-        self._ports, self._compare, self._defences = Ports(self._engine), compare, defences
-        for name, reason in self._engine.out_of_reach()[:1]:
-            warn(f"faults will not strike {name!r}: it {reason}")
+        self._ports, self._judge, self._defences = Ports(self._engine), Judge(compare), defences
         self._batches = [self._by_name(batch, n) for n, batch in enumerate(batches)]
-        self._clean: list[Any] = []
 
     def _by_name(self, batch: Batch, number: int) -> Batch:
         names = [port.name for port in self._ports.inputs]
         if batch.args and len(batch.args) != len(names):
             raise ValueError(f"batch {number} has {len(batch.args)} inputs; the model has {names}")
-        labels = None if self._compare else batch.labels
+        labels = batch.labels if self._judge.compare == "top-1" else None
         if labels is not None:
             if labels.size != batch.size or labels.dtype.kind not in "iub":
                 raise ValueError(f"batch {number} needs one class number for each of its inputs")
@@ -90,43 +98,35 @@ class Workload:
             "inputs": sum(batch.size for batch in self._batches),
             "labelled": sum(int((x >= 0).sum()) for x in labels),
             "data_hash": digest.hexdigest(),
-            "settings": {"compare": _batches.name_of(self._compare)},
+            "settings": {"compare": self._judge.name},
             "layers": self._engine.layers(),
             "defences": list(self._defences),
+            "out_of_reach": self._engine.out_of_reach(),
         }
 
-    def baseline(self) -> int:
-        """Keeps the clean answers, and returns how many are right."""
-        self._clean, first = self.answer(), self._batches[0]
-        if self._changed(self._clean[0], self._answer(first), first.size):
-            raise ValueError(_batches.UNSTEADY)
-        return self.score(self._clean)[1]
+    def baseline(self) -> tuple[int, list[str]]:
+        """Keeps the clean answers. Returns how many are right, and what to warn of."""
+        return self._judge.keep_clean(self._batches, self.answer(), self._answer(self._batches[0]))
 
-    def answer(self) -> list[Any]:
+    def answer(self, *_faults: object) -> list[Any]:
         return [self._answer(batch) for batch in self._batches]
 
     def _answer(self, batch: Batch) -> Any:
         outputs = self._ports.run(None, batch.kwargs)
-        return outputs if self._compare else _classes(outputs[0], batch.size)
+        match self._judge.compare:
+            case "top-1":
+                return _classes(outputs[0], batch.size)
+            case "boxes":
+                named = dict(zip((port.name for port in self._ports.outputs), outputs, strict=True))
+                has_names = "boxes" in named or "pred_boxes" in named
+                return _compare.detections(named if has_names else outputs[0], batch.size)
+            case "tokens":
+                return _compare.tokens(outputs[0], batch.size)
+        return outputs
 
-    def score(self, answers: list[Any]) -> tuple[int, int]:
-        """How many inputs have a changed answer, and how many the right one."""
-        changed = correct = 0
-        for batch, clean, answer in zip(self._batches, self._clean, answers, strict=True):
-            changed += self._changed(clean, answer, batch.size)
-            if batch.labels is not None:
-                if clean.shape != batch.labels.shape:
-                    raise ValueError("labels need an output of shape [inputs, classes]")
-                correct += int(((answer[:, :1] == batch.labels) & (batch.labels >= 0)).sum())
-        return changed, correct
-
-    def _changed(self, clean: Any, answer: Any, size: int) -> int:
-        if self._compare is None:
-            return int((clean != answer).any(1).sum()) if clean.shape == answer.shape else size
-        agree = np.asarray(self._compare(clean, answer))
-        if agree.dtype != np.bool_ or agree.shape[:1] not in ((), (size,)):
-            raise TypeError("compare must return True or False, or one of them for each input")
-        return size - int(agree.reshape(size, -1).all(1).sum() if agree.ndim else size * agree)
+    def judge(self, answers: list[Any]) -> list[Verdict]:
+        judged = map(self._judge.verdicts, range(len(answers)), self._batches, answers)
+        return [verdict for verdicts in judged for verdict in verdicts]
 
     def defend(self, name: str) -> bool:
         try:

@@ -2,25 +2,32 @@
 
 import ctypes
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from itertools import chain, groupby
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map
 
-from . import _batches, _process
-from ._batches import Batch, Compare, Defence
+from . import _compare, _process, _torch_batches
+from ._activations import Flip, Layers, Output
+from ._batches import Batch, Defence, is_labels
 from ._census import Census, unwrap
-from ._memory import synchronize
+from ._compare import ADVICE, NO_CLASS, Compare, Judge, Verdict
+from ._memory import Held, synchronize
 from ._options import Options
-from ._report import IntegrityError, warn
+from ._packed import packed_layers
+from ._report import IntegrityError
+from ._torch_batches import read_batches
 
-_NO_CLASS = -1
+__all__ = ["Workload", "default_compare", "read_batches", "subject"]
 
 
-def read_batches(batches: Iterable[Any]) -> list[Batch]:
-    return _batches.read(batches, Tensor, lambda tree: tree_flatten(tree)[0])
+def default_compare(model: nn.Module) -> Compare:
+    return "boxes" if _torch_batches.is_detector(model) else "top-1"
 
 
 def subject(model: nn.Module) -> nn.Module:
@@ -39,8 +46,8 @@ def _copy(tree: Any, device: torch.device) -> Any:
     return tree_map(lambda x: x.to(device, copy=True) if isinstance(x, Tensor) else x, tree)
 
 
-def _classes(output: Any, size: int) -> Tensor:
-    """Each input's top classes: one, or one for each position. NaN scores have none.
+def _classes(output: Any, size: int, mask: Any) -> list[list[int]]:
+    """Each input's top classes: one, or one for each position that `mask` does not call padding.
 
     With more axes there is no telling which holds the classes.
     """
@@ -49,11 +56,23 @@ def _classes(output: Any, size: int) -> Tensor:
         scores = output.get("logits")
     if not (isinstance(scores, Tensor) and scores.dim() in (2, 3) and len(scores) == size):
         found = list(scores.shape) if isinstance(scores, Tensor) else type(output).__name__
-        raise TypeError(f"the output ({found}) is not [inputs, classes]; pass compare=")
+        raise TypeError(f"the output ({found}) is not [inputs, classes]; {ADVICE}")
     if scores.shape[-1] < 2:
-        raise TypeError("the output has one score for each input, so no top class; pass compare=")
-    classes = scores.argmax(-1).masked_fill(scores.isnan().any(-1), _NO_CLASS)
-    return classes.reshape(size, -1).cpu()
+        raise TypeError(f"the output has one score for each input, so no top class; {ADVICE}")
+    scores = scores.dequantize() if scores.is_quantized else scores
+    classes = scores.argmax(-1).masked_fill(scores.isnan().any(-1), NO_CLASS).cpu()
+    if isinstance(mask, Tensor) and mask.shape == classes.shape:
+        classes = classes.masked_fill(mask.cpu() == 0, NO_CLASS)
+    return classes.reshape(size, -1).tolist()
+
+
+class _Attempt(NamedTuple):
+    """One forward on a batch, and the inputs that it counts for."""
+
+    batch: int
+    rows: Sequence[int]
+    answer: Any
+    error: str | None = None
 
 
 class Workload:
@@ -63,86 +82,223 @@ class Workload:
         self,
         model: nn.Module,
         batches: list[Batch],
-        compare: Compare | None,
+        compare: Compare,
         defences: Mapping[str, Defence],
+        format_version: int,
     ) -> None:
-        self._model, self._batches = model, batches
-        self._compare, self._defences = compare, defences
-        self._census = Census(unwrap(model)[0], Options())
-        self.regions = self._census.regions()
-        for name, reason in list(self._census.out_of_reach.items())[:1]:
-            warn(f"faults will not strike {name!r}: it {reason}")
-        self._device = next(iter(self._census.tensors.values())).tensor.device
-        self._labels = [self._read_labels(batch, n) for n, batch in enumerate(batches)]
-        self._clean: list[Any] = []
+        """A campaign of format 1 goes on with the weights, counts and labels that it began with."""
+        self._model, self._defences, self._is_old = model, defences, format_version == 1
+        self._inner = unwrap(model)[0]
+        self._census = Census(self._inner, Options())
+        self._packed = [] if self._is_old else list(packed_layers(self._inner))
+        self._unpacked = {n: Held(n, t) for p in self._packed for n, t in p.tensors.items()}
+        self._struck = self._census.tensors | self._unpacked
+        if self._is_old:
+            listed = (self._inner.named_parameters, self._inner.named_buffers)
+            plain = {name for named in listed for name, _ in named(remove_duplicate=False)}
+            self._struck = {name: held for name, held in self._struck.items() if name in plain}
+        self.regions = [held.region for held in self._struck.values()] or self._census.regions()
+        self._device = next(iter(self._struck.values())).tensor.device
+        generates = any(getattr(m, "generation_config", None) for m in model.modules())
+        self._judge = Judge(compare, stops_together=generates)
+        self._layers: Layers | None = None
+        self._by_list = not self._is_old and _torch_batches.takes_one_tensor_each(
+            batches, self._run
+        )
+        if self._by_list:
+            batches = [_torch_batches.count_by_list(batch) for batch in batches]
+        self._batches = [self._with_labels(batch, n) for n, batch in enumerate(batches)]
         synchronize(self._census.devices)
 
-    def _read_labels(self, batch: Batch, number: int) -> Tensor | None:
-        if batch.labels is None or self._compare is not None:
-            return None
-        labels = torch.as_tensor(batch.labels).cpu()
+    def _with_labels(self, batch: Batch, number: int) -> Batch:
+        labels = batch.labels
+        if labels is None and not self._is_old and is_labels(batch.kwargs.get("labels")):
+            labels = batch.kwargs["labels"]
+        if labels is None or self._judge.compare != "top-1":
+            return batch._replace(labels=None)
+        labels = torch.as_tensor(labels).cpu()
         if labels.numel() != batch.size or labels.is_floating_point():
             raise ValueError(f"batch {number} needs one class number for each of its inputs")
-        return labels.reshape(-1, 1)
+        return batch._replace(labels=labels.reshape(-1, 1))
 
     def describe(self) -> dict[str, Any]:
         digest = hashlib.sha256()
-        for batch, labels in zip(self._batches, self._labels, strict=True):
+        for batch in self._batches:
             digest.update(repr(list(batch.kwargs)).encode())
-            for leaf in tree_flatten((batch.args, batch.kwargs, labels))[0]:
+            for leaf in tree_flatten((batch.args, batch.kwargs, batch.labels))[0]:
                 _hash(leaf, digest.update)
-        tensors = self._census.tensors.items()
+        labels = [batch.labels for batch in self._batches if batch.labels is not None]
         return {
-            "model": type(unwrap(self._model)[0]).__name__,
+            "model": type(self._inner).__name__,
             "inputs": sum(batch.size for batch in self._batches),
             # torch's losses ignore a label of -100, and so does this.
-            "labelled": sum(int((x >= 0).sum()) for x in self._labels if x is not None),
+            "labelled": sum(int((x >= 0).sum()) for x in labels),
             "data_hash": digest.hexdigest(),
-            "settings": {"compare": _batches.name_of(self._compare)},
-            "layers": [name for name, held in tensors if held.tensor.dim() > 1],
+            "settings": {"compare": self._judge.name},
+            "layers": [name for name, held in self._struck.items() if held.tensor.dim() > 1],
             "defences": list(self._defences),
+            "out_of_reach": self._out_of_reach(),
+            "unguarded": list(self._unpacked),
         }
 
-    def baseline(self) -> int:
-        """Keeps the clean answers, and returns how many are right."""
-        self._clean = self.answer()
-        if self._changed(self._clean[0], self._answer(self._batches[0]), self._batches[0].size):
-            raise ValueError(_batches.UNSTEADY)
+    def _out_of_reach(self) -> dict[str, tuple[str, int | None]]:
+        census, unpacked = self._census, {layer.key for layer in self._packed}
+        missed: dict[str, tuple[str, int | None]]
+        missed = {name: (reason, 0) for name, reason in census.left_out.items()}
+        for name, reason in census.out_of_reach.items():
+            if name not in unpacked:
+                missed[name] = reason, census.sizes.get(name)
+        for name in census.tensors.keys() - self._struck.keys():
+            reason = "was out of reach when this campaign began; start a new one"
+            missed[name] = reason, census.tensors[name].tensor.nbytes
+        return missed
+
+    def outputs(self) -> str:
+        """The layers' outputs for each input, as JSON. From now on, forwards show their layers."""
+        layers = Layers(self._inner)
+        self._model, self._layers = self._inner, layers
+        found = self._outputs_by_row(layers)
+        if found is None:
+            split = (_torch_batches.one_by_one(batch, self._by_list) for batch in self._batches)
+            self._batches = list(chain.from_iterable(split))
+            layers.forget_ranges()
+            found = [self._survey(layers, batch)[0] for batch in self._batches]
+
+        def parts(pair: tuple[Batch, list[Output]]) -> list[dict[str, Any]]:
+            batch, outputs = pair
+            return [
+                {"layer": layer, "call": call, "dtype": dtype, "count": part.numel()}
+                for layer, call, dtype, shape in outputs
+                for part in [shape[1:] if batch.size > 1 else shape]
+            ]
+
+        groups = [
+            {"inputs": sum(batch.size for batch, _ in alike), "outputs": outputs}
+            for outputs, alike in groupby(zip(self._batches, found, strict=True), parts)
+        ]
+        return json.dumps({"groups": groups, "left_out": layers.left_out})
+
+    def _survey(self, layers: Layers, batch: Batch) -> tuple[list[Output], Any]:
+        with layers.surveying() as outputs:
+            return outputs, self._answer(batch)
+
+    def _outputs_by_row(self, layers: Layers) -> list[list[Output]] | None:
+        """None unless every output has a row for each input, or one row that all inputs share."""
+        first = next((batch for batch in self._batches if batch.size > 1), None)
+        if first is not None:
+            # Where the first axis counts tokens or regions, it may equal the batch size by chance.
+            try:
+                alone = self._survey(layers, _torch_batches.one_by_one(first, self._by_list)[0])[0]
+            except (RuntimeError, ValueError, AssertionError):
+                alone = []  # The model takes batches of this size only.
+            layers.forget_ranges()
+            if any(output.shape[:1] != (1,) for output in alone):
+                return None
+        found = []
+        for batch in self._batches:
+            outputs, clean = self._survey(layers, batch)
+            rows = {output.shape[:1] for output in outputs} - {(batch.size,)}
+            if (
+                batch.size > 1
+                and rows
+                and not (rows == {(1,)} and self._widens(layers, batch, clean))
+            ):
+                return None
+            found.append(outputs)
+        return found
+
+    def _widens(self, layers: Layers, batch: Batch, clean: Any) -> bool:
+        """Whether the answers stay the same if each input has its own copy of shared outputs."""
+        try:
+            with layers.widening(batch.size):
+                return all(self._judge.agree(clean, self._answer(batch), batch.size))
+        except (RuntimeError, ValueError, TypeError, AssertionError):
+            return False
+
+    def baseline(self) -> tuple[int, list[str]]:
+        """Keeps the clean answers. Returns how many are right, and what to warn of."""
+        *answers, again = [self._struck_answer(b) for b in [*self._batches, self._batches[0]]]
+        result = self._judge.keep_clean(self._batches, answers, again)
         self.check_in_place()
-        return self.score(self._clean)[1]
+        return result
 
-    def answer(self) -> list[Any]:
-        return [self._answer(batch) for batch in self._batches]
+    def answer(self, damaged: list[str], flips: list[Any], clamp: bool) -> list[_Attempt]:
+        """`flips` are sorted by input, and number the inputs over all batches."""
+        by_input = {key: list(own) for key, own in groupby(flips, lambda flip: flip[0])}
+        attempts, first = [], 0
+        with ExitStack() as repacked:
+            for layer in self._packed:
+                if layer.is_among(damaged):
+                    repacked.enter_context(layer.repacked())
+            for number, batch in enumerate(self._batches):
+                rows = range(batch.size)
+                own = [Flip(row, *f[1:]) for row in rows for f in by_input.get(first + row, ())]
+                attempts += self._attempts(number, own, clamp)
+                first += batch.size
+        return attempts
 
-    def _answer(self, batch: Batch) -> Any:
+    def _attempts(self, number: int, flips: list[Flip], clamp: bool) -> list[_Attempt]:
+        batch = self._batches[number]
+
+        def attempt(rows: Sequence[int]) -> _Attempt:
+            try:
+                own = [flip for flip in flips if flip.row in rows]
+                return _Attempt(number, rows, self._struck_answer(batch, own, clamp))
+            except Exception as error:
+                if not flips or type(error).__name__.endswith("MemoryError"):
+                    raise
+                return _Attempt(number, rows, None, f"{type(error).__name__}: {error}")
+
+        together = attempt(range(batch.size))
+        if together.error is None:
+            return [together]
+        # This raises if the flips were not to blame.
+        self._struck_answer(batch, (), clamp)
+        # One input's error must not hide what the others' flips do.
+        return [attempt([row]) for row in range(batch.size)] if batch.size > 1 else [together]
+
+    def _struck_answer(self, batch: Batch, flips: Sequence[Flip] = (), clamp: bool = False) -> Any:
+        hooks: AbstractContextManager[None] = nullcontext()
+        if self._layers is not None:
+            hooks = self._layers.striking(flips, batch.size, clamp)
+        with hooks:
+            return self._answer(batch)
+
+    def _run(self, batch: Batch) -> Any:
         torch.clear_autocast_cache()
         # Copies, since a forward may write to its inputs, or reuse the memory of its output.
         args, kwargs = _copy((batch.args, batch.kwargs), self._device)
+        generate = getattr(self._inner, "generate", None)
         with torch.no_grad():
-            output = self._model(*args, **kwargs)
-        return _copy(output, self._device) if self._compare else _classes(output, batch.size)
+            if self._judge.compare != "tokens" or generate is None:
+                return self._model(*args, **kwargs)
+            if hasattr(self._inner, "generation_config"):
+                kwargs = {"do_sample": False} | {k: v for k, v in kwargs.items() if k != "labels"}
+            return generate(*args, **kwargs)
 
-    def score(self, answers: list[Any]) -> tuple[int, int]:
-        """How many inputs have a changed answer, and how many the right one."""
-        changed = correct = 0
-        for batch, labels, clean, answer in zip(
-            self._batches, self._labels, self._clean, answers, strict=True
-        ):
-            changed += self._changed(clean, answer, batch.size)
-            if labels is not None:
-                if answer.shape != labels.shape:
-                    raise ValueError("labels need an output of shape [inputs, classes]")
-                correct += int(((answer == labels) & (labels >= 0)).sum())
-        return changed, correct
+    def _answer(self, batch: Batch) -> Any:
+        output, config = self._run(batch), getattr(self._inner, "config", None)
+        match self._judge.compare:
+            case "top-1":
+                # An encoder's mask says nothing of a decoder's positions.
+                has_mask = not (self._is_old or getattr(config, "is_encoder_decoder", False))
+                mask = batch.kwargs.get("attention_mask") if has_mask else None
+                return _classes(output, batch.size, mask)
+            case "boxes":
+                return _compare.detections(output, batch.size, getattr(config, "num_labels", None))
+            case "tokens":
+                return _compare.tokens(output, batch.size)
+        return _copy(output, self._device)
 
-    def _changed(self, clean: Any, answer: Any, size: int) -> int:
-        if self._compare is None:
-            return int((clean != answer).any(1).sum()) if clean.shape == answer.shape else size
-        verdict = self._compare(clean, answer)
-        agree = torch.as_tensor(0.0 if verdict is None else verdict)
-        if agree.dtype != torch.bool or agree.shape[:1] not in ((), (size,)):
-            raise TypeError("compare must return True or False, or one of them for each input")
-        return size - int(agree.reshape(size, -1).all(1).sum() if agree.dim() else size * agree)
+    def judge(self, attempts: list[_Attempt]) -> list[Verdict]:
+        verdicts = []
+        for number, rows, answer, error in attempts:
+            if error is None:
+                whole = self._judge.verdicts(number, self._batches[number], answer)
+                verdicts += [whole[row] for row in rows]
+            else:
+                verdicts += [Verdict(False, False, error)] * len(rows)
+        return verdicts
 
     def defend(self, name: str) -> bool:
         try:
@@ -159,7 +315,7 @@ class Workload:
         synchronize(self._census.devices)
         if self._census.is_current():
             return
-        now = Census(unwrap(self._model)[0], Options())
+        now = Census(self._inner, Options())
         held = self._census.tensors
         moved = [n for n in held if n not in now.tensors or now.tensors[n].region != held[n].region]
         for name in moved:

@@ -4,6 +4,7 @@
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
+use bitmend::binding::{Activations, Detection, Flip, Outputs, Verdict};
 use bitmend::campaign::{Description, Plan, Score, Workload};
 use bitmend::onnx::Engine;
 use bitmend::{Config, Error, Region, binding};
@@ -22,22 +23,29 @@ pub struct Request {
     shard: Option<(u64, u64)>,
     defences: Vec<String>,
     folder: Option<PathBuf>,
+    format: Option<u64>,
 }
 
 impl Request {
     fn plan(&self) -> PyResult<Plan> {
         let mut plan: Plan = from_json(&self.plan)?;
-        plan.shard = self.shard;
+        (plan.shard, plan.format) = (self.shard, self.format);
         let sized = self.margin.map_or(Ok(()), |margin| plan.size_for(margin));
         sized.and_then(|()| plan.validate(&self.defences)).map_err(convert::error)?;
         Ok(plan)
     }
 }
 
-/// Raises what is wrong with a request, before any work.
+/// Raises what is wrong with a request, before any work, and returns the campaign's format.
 #[pyfunction]
-pub fn check_request(request: Request) -> PyResult<()> {
-    request.plan().map(drop)
+pub fn check_request(request: Request) -> PyResult<u64> {
+    request.plan()?.format_in(request.folder.as_deref()).map_err(convert::error)
+}
+
+/// Whether two lists of detections are the same answer.
+#[pyfunction]
+pub fn boxes_agree(clean: Vec<Detection>, faulty: Vec<Detection>) -> bool {
+    binding::boxes_agree(&clean, &faulty)
 }
 
 /// A `bitmend._workload.Workload`.
@@ -95,21 +103,47 @@ unsafe impl Workload for Model {
     }
 
     fn baseline(&mut self) -> bitmend::Result<Score> {
-        let correct = self.call(false, |model| model.call_method0("baseline")?.extract())?;
+        let (correct, warnings) =
+            self.call(false, |model| model.call_method0("baseline")?.extract())?;
+        self.description.warnings = warnings;
         Ok(Score::new(0, correct))
     }
 
-    fn evaluate(&mut self, _: &[&str]) -> bitmend::Result<Score> {
-        let outputs = self.call(true, |model| Ok(model.call_method0("answer")?.unbind()));
-        self.call(false, |model| model.call_method0("check_in_place").map(drop))?;
-        let outputs = outputs?;
-        let (changed, correct) =
-            self.call(false, |model| model.call_method1("score", (outputs,))?.extract())?;
-        Ok(Score::new(changed, correct))
+    fn evaluate(&mut self, damaged: &[&str]) -> bitmend::Result<Score> {
+        Ok(Score::of(&self.evaluate_inputs(damaged, &[], false)?))
     }
 
     fn defend(&mut self, name: &str) -> bitmend::Result<bool> {
         self.call(false, |model| model.call_method1("defend", (name,))?.extract())
+    }
+
+    fn activations(&mut self) -> Option<&mut dyn Activations> {
+        Some(self).filter(|this| this.engine.is_none()).map(|this| this as _)
+    }
+}
+
+impl Activations for Model {
+    fn outputs(&mut self) -> bitmend::Result<Outputs> {
+        self.call(false, |model| from_json(&model.call_method0("outputs")?.extract::<String>()?))
+    }
+
+    fn evaluate_inputs(
+        &mut self,
+        damaged: &[&str],
+        flips: &[Flip],
+        clamp: bool,
+    ) -> bitmend::Result<Vec<Verdict>> {
+        let flips: Vec<_> =
+            flips.iter().map(|f| (f.input, &f.layer, f.call, f.index, f.bit)).collect();
+        let answers = self.call(true, |model| {
+            Ok(model.call_method1("answer", (damaged, flips, clamp))?.unbind())
+        });
+        self.call(false, |model| model.call_method0("check_in_place").map(drop))?;
+        let answers = answers?;
+        let verdicts: Vec<_> =
+            self.call(false, |model| model.call_method1("judge", (answers,))?.extract())?;
+        let verdict = |(changed, correct, error)| Verdict { changed, correct, error };
+        Ok(verdicts.into_iter().map(verdict).collect())
     }
 }
 

@@ -1,6 +1,7 @@
 //! ONNX Runtime sessions, as `bitmend.onnx` drives them. Arrays cross as addresses, and are not
 //! copied.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -149,8 +150,8 @@ impl OnnxEngine {
         self.0.layers()
     }
 
-    fn out_of_reach(&self) -> Vec<(&str, &str)> {
-        self.0.out_of_reach().collect()
+    fn out_of_reach(&self) -> BTreeMap<String, (String, Option<usize>)> {
+        self.0.out_of_reach().clone()
     }
 
     /// Runs the engine with the GIL released, under `guard` if there is one.

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::baselines::{self, Clamp};
 use super::kept::Kept;
-use super::{Plan, Workload};
+use super::{Description, Plan, Workload, activations};
 use crate::config::{Backup, Policy};
 use crate::error::{Error, Result};
 use crate::fault::{Change, Place, Strike};
@@ -17,6 +17,8 @@ pub(super) enum Defence {
     Guard(Box<Sealed>),
     Clamp(Clamp),
     Secded,
+    /// It leaves the weights alone, and acts during the forward.
+    ClampActivations,
     /// The workload's, by its name.
     Own(String),
 }
@@ -42,6 +44,7 @@ impl Sealed {
     pub unsafe fn new(
         policy: Policy,
         workload: &impl Workload,
+        description: &Description,
         weights: &[Region],
         plan: &Plan,
     ) -> Result<Self> {
@@ -56,8 +59,9 @@ impl Sealed {
                 line.trace();
             }
         }));
+        let guarded = weights.iter().filter(|region| !description.unguarded.contains(&region.name));
         // SAFETY: passed on from the caller.
-        let guard = unsafe { Guard::new(weights.to_vec(), config)? };
+        let guard = unsafe { Guard::new(guarded.cloned().collect::<Vec<_>>(), config)? };
         let check_data = guard.check_data();
         // SAFETY: the check data stays where it is, since the guard is never resealed.
         let kept = unsafe { Kept::new(&check_data)? };
@@ -72,6 +76,7 @@ impl Defence {
     pub unsafe fn new(
         name: &str,
         workload: &impl Workload,
+        description: &Description,
         weights: &[Region],
         kept: &Kept,
         plan: &Plan,
@@ -79,12 +84,14 @@ impl Defence {
         Ok(match (name, name.parse()) {
             (_, Ok(policy)) => {
                 // SAFETY: passed on from the caller.
-                Self::Guard(Box::new(unsafe { Sealed::new(policy, workload, weights, plan)? }))
+                let sealed = unsafe { Sealed::new(policy, workload, description, weights, plan)? };
+                Self::Guard(Box::new(sealed))
             }
-            ("off", _) => Self::Off,
+            _ if description.defences.iter().any(|own| own == name) => Self::Own(name.into()),
+            (activations::CLAMP, _) => Self::ClampActivations,
             ("clamp", _) => Self::Clamp(Clamp::new(kept)),
             ("secded", _) => Self::Secded,
-            _ => Self::Own(name.into()),
+            _ => Self::Off,
         })
     }
 
@@ -107,7 +114,7 @@ impl Defence {
     ) -> Result<Claim> {
         let (start, mut claim) = (Instant::now(), Claim::default());
         match self {
-            Self::Off => {}
+            Self::Off | Self::ClampActivations => {}
             // SAFETY: passed on from the caller.
             Self::Clamp(clamp) => claim.approximate = unsafe { clamp.apply(changes)? },
             // SAFETY: passed on from the caller.

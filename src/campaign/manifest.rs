@@ -6,14 +6,17 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::coverage::Coverage;
 use super::plan::MAX_TRIALS;
 use super::{Description, Plan};
 use crate::checkpoint::output::{Output, Overwrite};
 use crate::error::{Error, Result};
 
 const FILE: &str = "manifest.json";
-/// The version of the manifest and of the records beside it.
-pub(super) const FORMAT: u64 = 1;
+const FAULT_COUNT: &str = "the number of faults";
+/// The version of the manifest and of the records beside it. Format 1 has no coverage and no
+/// activations, and its `tensors=each` and `worst=` know only floats.
+pub(super) const FORMAT: u64 = 2;
 
 /// All that a campaign's results depend on.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -26,8 +29,11 @@ pub struct Manifest {
     /// count.
     pub(crate) faults: Vec<String>,
     pub(crate) weights_hash: String,
-    /// The types of the float tensors, such as `f32`.
+    /// The types of the weights, such as `f32` or `f32, i8`.
     pub(crate) dtype: String,
+    /// `None` if it was read from format 1.
+    #[serde(default)]
+    pub(crate) coverage: Option<Coverage>,
     #[serde(flatten)]
     pub(crate) workload: Description,
     /// The labelled inputs that the clean model answers rightly.
@@ -99,7 +105,10 @@ impl Manifest {
     /// The first thing that keeps the results of two runs from being merged.
     pub fn difference(&self, other: &Self) -> Option<String> {
         let [old, new] = [self, other].map(Self::identity);
-        old.keys().chain(new.keys()).find(|&key| old.get(key) != new.get(key)).map(|key| {
+        // The last follows from the others, unless the formats differ.
+        let mut keys: Vec<_> = old.keys().chain(new.keys()).collect();
+        keys.sort_by_key(|&key| key == FAULT_COUNT);
+        keys.into_iter().find(|&key| old.get(key) != new.get(key)).map(|key| {
             let [old, new] = [&old, &new].map(|side| side.get(key).unwrap_or(&Value::Null));
             match key.strip_suffix("_hash") {
                 Some(what) => format!("the hash of its {what} differs"),
@@ -113,9 +122,21 @@ impl Manifest {
         let mut identity = plan.as_object().cloned().unwrap_or_default();
         identity.insert("weights_hash".into(), self.weights_hash.clone().into());
         identity.insert("data_hash".into(), self.workload.data_hash.clone().into());
+        identity.insert(FAULT_COUNT.into(), self.faults.len().into());
         identity.insert("dtype".into(), self.dtype.clone().into());
         identity.extend(self.workload.settings.clone().into_iter().map(|(k, v)| (k, v.into())));
         identity
+    }
+
+    /// What a reader of the results must be told.
+    pub fn warnings(&self) -> &[String] {
+        &self.workload.warnings
+    }
+
+    /// The layers that records number.
+    pub(crate) fn activation_layers(&self) -> &[String] {
+        let activations = self.coverage.as_ref().and_then(|all| all.activations.as_ref());
+        activations.map_or(&[], |activations| &activations.layers)
     }
 
     /// The number of trials, over all faults.

@@ -4,22 +4,28 @@
 //! The engine knows no tensor library. Implement [`Workload`] for a model and its inputs, describe
 //! the faults and policies in a [`Plan`], and call [`campaign`].
 
+pub(crate) mod activations;
 mod baselines;
+pub(crate) mod boxes;
+mod cells;
+pub(crate) mod coverage;
 mod defence;
 mod kept;
 pub(crate) mod manifest;
-mod plan;
+pub(crate) mod plan;
+pub(crate) mod record;
 pub(crate) mod store;
-mod sweep;
+pub(crate) mod sweep;
 mod tally;
 pub(crate) mod trial;
 mod worst;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use self::activations::{Activations, Verdict};
 pub use self::plan::Plan;
 use self::store::Results;
 pub use self::tally::{Rates, Tally};
@@ -63,6 +69,12 @@ pub unsafe trait Workload {
     fn adapt(&self, config: Config) -> Config {
         config
     }
+
+    /// For this crate's adapters: the way to the layers' outputs, if there is one.
+    #[doc(hidden)]
+    fn activations(&mut self) -> Option<&mut dyn Activations> {
+        None
+    }
 }
 
 /// What a [`Workload`] says of itself. Start from `Description::default()`.
@@ -88,6 +100,17 @@ pub struct Description {
     pub layers: Vec<String>,
     /// The names of the workload's own defences, which a plan may list among its policies.
     pub defences: Vec<String>,
+    /// The weights that [`Workload::weights`] lacks, each with the reason, such as "is offloaded",
+    /// and its bytes if they are known. They lower the share that the results say was struck.
+    #[serde(skip_serializing)]
+    pub out_of_reach: BTreeMap<String, (String, Option<usize>)>,
+    /// For this crate's adapters: weights that faults can strike, but that a guard cannot cover.
+    #[doc(hidden)]
+    #[serde(skip_serializing)]
+    pub unguarded: BTreeSet<String>,
+    /// What a reader of the results must be told. The campaign adds its own.
+    #[doc(hidden)]
+    pub warnings: Vec<String>,
 }
 
 /// How one pass over all inputs went.
@@ -101,6 +124,13 @@ impl Score {
     /// `changed` answers differ from the clean model's, and `correct` ones match their labels.
     pub fn new(changed: u64, correct: u64) -> Self {
         Self { changed, correct }
+    }
+
+    /// For this crate's adapters.
+    #[doc(hidden)]
+    pub fn of(verdicts: &[Verdict]) -> Self {
+        let count = |which: fn(&&Verdict) -> bool| verdicts.iter().filter(which).count() as u64;
+        Self::new(count(|verdict| verdict.changed), count(|verdict| verdict.correct))
     }
 }
 
@@ -143,23 +173,23 @@ impl Score {
 /// # Ok::<(), bitmend::Error>(())
 /// ```
 pub fn campaign(workload: impl Workload, plan: &Plan, folder: Option<&Path>) -> Result<Vec<Tally>> {
-    Ok(run(workload, plan, folder, &mut |_| {})?.tallies())
+    Ok(run(workload, plan, folder, &mut |_, _| {})?.tallies())
 }
 
-/// [`campaign`], calling `progress` with the number of trials left.
+/// [`campaign`], calling `progress` with the manifest and the number of trials left.
 pub(crate) fn run(
     workload: impl Workload,
     plan: &Plan,
     folder: Option<&Path>,
-    progress: &mut dyn FnMut(usize),
+    progress: &mut dyn FnMut(&manifest::Manifest, usize),
 ) -> Result<Results> {
     let mut trials = Trials::new(workload, plan, folder)?;
     let mut results = Results::open(trials.manifest().clone(), plan, folder)?;
     let pending = results.pending(plan);
-    progress(pending.len());
+    progress(trials.manifest(), pending.len());
     for (&trial, left) in pending.iter().zip((0..pending.len()).rev()) {
         results.append(trials.run(trial)?)?;
-        progress(left);
+        progress(trials.manifest(), left);
     }
     Ok(results)
 }

@@ -1,10 +1,11 @@
 //! What a campaign is asked to do.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::sweep;
+use super::manifest::{FORMAT, Manifest};
+use super::{activations, sweep};
 use crate::config::{Config, OnFailure};
 use crate::error::{Error, Result};
 use crate::interval;
@@ -41,6 +42,10 @@ pub struct Plan {
     /// `(i, n)` runs only the `i`th of `n` shares of the trials, counted from 0 or from 1.
     #[serde(skip)]
     pub shard: Option<(u64, u64)>,
+    /// For a worker that does not see the folder: [`Self::format_in`] as its driver found it.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub format: Option<u64>,
 }
 
 impl Plan {
@@ -61,6 +66,7 @@ impl Plan {
             check_data: false,
             backup: None,
             shard: None,
+            format: None,
         }
     }
 
@@ -70,6 +76,20 @@ impl Plan {
         check_share("confidence", self.confidence, "95%")?;
         self.trials = interval::trials_for(margin, self.confidence);
         Ok(())
+    }
+
+    /// The format that the campaign has. One that is resumed keeps its own, and with it its faults.
+    #[doc(hidden)]
+    pub fn format_in(&self, folder: Option<&Path>) -> Result<u64> {
+        let stored = folder.map(Manifest::read).transpose()?.flatten();
+        Ok(self.format.or(stored.map(|manifest| manifest.format)).unwrap_or(FORMAT))
+    }
+
+    /// Whether a fault or a policy needs the layers' outputs, given the workload's own defences.
+    pub(super) fn needs_activations(&self, defences: &[String]) -> bool {
+        let is_clamp = |policy: &String| policy == activations::CLAMP && !defences.contains(policy);
+        self.faults.iter().any(|fault| sweep::strikes_activations(fault))
+            || self.policies.iter().any(is_clamp)
     }
 
     pub(super) fn config(&self) -> Config {
@@ -83,7 +103,9 @@ impl Plan {
         if self.faults.is_empty() {
             return invalid("a campaign needs a fault, such as ber=1e-9..1e-4 or flips=1".into());
         }
-        self.faults.iter().try_for_each(|fault| sweep::expand(fault, &["any"]).map(drop))?;
+        self.faults
+            .iter()
+            .try_for_each(|fault| sweep::expand(fault, sweep::Names::ANY).map(drop))?;
         if self.policies.is_empty() {
             return invalid("a campaign needs a policy, such as off or exact".into());
         }
@@ -92,7 +114,8 @@ impl Plan {
                 return invalid(format!("policy `{policy}` is given twice"));
             }
             match (BUILT_IN.contains(&policy.as_str()), defences.contains(policy)) {
-                (true, true) => {
+                // Format 1 left this name free for a defence.
+                (true, true) if policy != activations::CLAMP => {
                     return invalid(format!("the defence `{policy}` needs another name"));
                 }
                 (false, false) => {
@@ -117,7 +140,8 @@ impl Plan {
     }
 }
 
-const BUILT_IN: [&str; 5] = ["off", "zscore", "exact", "clamp", "secded"];
+pub(crate) const BUILT_IN: [&str; 6] =
+    ["off", "zscore", "exact", "clamp", "secded", activations::CLAMP];
 
 fn check_share(name: &str, share: f64, example: &str) -> Result<()> {
     if share > 0.0 && share < 1.0 {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::manifest::Manifest;
-use super::trial::Record;
+use super::record::Record;
 use super::{Plan, Tally};
 use crate::error::{Error, Result};
 
@@ -111,7 +111,9 @@ impl Results {
         let fits = record.trial < manifest.trials()
             && record.fault == manifest.faults[manifest.fault_of(record.trial)]
             && record.changed <= manifest.workload.inputs
-            && record.correct <= manifest.workload.labelled;
+            && record.correct <= manifest.workload.labelled
+            && (record.activation_sites.iter())
+                .all(|site| site.layer() < manifest.activation_layers().len() && site.bit() < 64);
         let policy = manifest.plan.policies.iter().position(|policy| *policy == record.policy);
         Some((record.trial, policy.filter(|_| fits)?))
     }

@@ -1,35 +1,82 @@
-//! The fault language of campaigns: the injector's, with sweeps and with `worst=N`.
+//! The fault language of campaigns: the injector's, with sweeps, `worst=N` and `activations=N`.
 
+use super::activations::ActivationFault;
 use crate::error::Result;
 use crate::fault::Fault;
-use crate::fault::parse::{bytes, refuse};
+use crate::fault::parse::{self, bytes, refuse};
 
 /// More faults than this are a typing error.
 const MAX_FAULTS: usize = 100_000;
+const QUALIFIERS: [&str; 4] = ["bits", "tensors", "layers", "stuck"];
 
-/// One fault of a campaign.
+/// The words of one fault, each with its value.
+type Parts = Vec<(String, String)>;
+
+/// One fault of a campaign. It strikes weights, activations or both.
 #[derive(Debug, Clone)]
 pub(super) struct Cell {
     pub text: String,
-    /// For `worst=N`, this holds only the qualifiers.
-    pub fault: Fault,
-    pub worst: Option<Worst>,
+    /// What strikes the weights. For `worst=N`, this holds only the qualifiers.
+    pub fault: Option<Fault>,
+    /// The N of `worst=N`.
+    pub worst: Option<usize>,
+    pub activations: Option<ActivationFault>,
+    /// Whether it is one of `tensors=each` or `layers=each`.
+    pub is_of_each: bool,
 }
 
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Worst {
-    pub count: usize,
-    /// Whether `tensors=` takes the place of the first layers.
-    pub names_tensors: bool,
+/// What `each` stands for.
+#[derive(Clone, Copy)]
+pub(super) struct Names<'a> {
+    pub tensors: &'a [&'a str],
+    pub layers: &'a [&'a str],
 }
 
-/// The faults that `text` stands for, in a model with these float tensors.
-pub(super) fn expand(text: &str, tensors: &[&str]) -> Result<Vec<Cell>> {
-    let mut faults: Vec<Vec<(String, String)>> = vec![Vec::new()];
-    for part in text.split(',').map(str::trim).filter(|part| !part.is_empty()) {
+impl Names<'_> {
+    /// For reading faults without a model.
+    pub const ANY: Names<'static> = Names { tensors: &["any"], layers: &["any"] };
+}
+
+impl Cell {
+    /// Whether it strikes weights at places that are drawn.
+    pub fn is_random(&self) -> bool {
+        self.worst.is_none() && self.fault.as_ref().is_some_and(|fault| !fault.is_at())
+    }
+}
+
+fn words(text: &str) -> impl Iterator<Item = (String, &str)> {
+    text.split(',').map(str::trim).filter(|part| !part.is_empty()).map(|part| {
         let (key, value) = part.split_once('=').unwrap_or((part, ""));
-        let key = key.trim().to_ascii_lowercase();
-        let values = values(&key, value.trim(), tensors).map_err(|why| refuse(text, why))?;
+        (key.trim().to_ascii_lowercase(), value.trim())
+    })
+}
+
+/// Whether a fault, or a sweep, strikes activations.
+pub(crate) fn strikes_activations(text: &str) -> bool {
+    words(text).any(|(key, _)| key == "activations")
+}
+
+/// Whether a fault, or a sweep, strikes weights.
+pub(crate) fn strikes_weights(text: &str) -> bool {
+    words(text).any(|(key, _)| key != "activations" && !QUALIFIERS.contains(&&*key))
+}
+
+/// Whether a fault, or a sweep, is meant for some tensors only.
+pub(super) fn is_aimed(text: &str) -> bool {
+    words(text).any(|(key, value)| key == "tensors" && value != "each")
+}
+
+/// The pattern of `each` or `each:PATTERN`.
+fn each<'a>(key: &str, value: &'a str) -> Option<&'a str> {
+    let pattern = if value == "each" { Some("*") } else { value.strip_prefix("each:") };
+    pattern.filter(|_| matches!(key, "tensors" | "layers"))
+}
+
+/// The faults that `text` stands for.
+pub(super) fn expand(text: &str, names: Names) -> Result<Vec<Cell>> {
+    let mut faults: Vec<Parts> = vec![Vec::new()];
+    for (key, value) in words(text) {
+        let values = values(&key, value, names).map_err(|why| refuse(text, why))?;
         if faults.len() * values.len() > MAX_FAULTS {
             return Err(refuse(
                 text,
@@ -41,40 +88,93 @@ pub(super) fn expand(text: &str, tensors: &[&str]) -> Result<Vec<Cell>> {
         };
         faults = faults.iter().flat_map(|p| values.iter().map(|v| extended(p, v))).collect();
     }
-    faults.iter().map(|parts| cell(parts)).collect()
+    let is_of_each = words(text).any(|(key, value)| each(&key, value).is_some());
+    faults.iter().map(|parts| cell(parts, is_of_each)).collect()
 }
 
-fn cell(parts: &[(String, String)]) -> Result<Cell> {
-    let text = parts.iter().map(|(key, value)| format!("{key}={value}"));
-    let text = text.collect::<Vec<_>>().join(",");
-    let given = |wanted: &str| parts.iter().find(|(key, _)| key == wanted).map(|(_, value)| value);
-    let Some(count) = given("worst") else {
-        return Ok(Cell { fault: text.parse()?, text, worst: None });
+fn join(parts: &Parts) -> String {
+    parts.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",")
+}
+
+fn given<'a>(parts: &'a Parts, wanted: &str) -> Option<&'a str> {
+    parts.iter().find(|(key, _)| key == wanted).map(|(_, value)| &**value)
+}
+
+fn cell(parts: &Parts, is_of_each: bool) -> Result<Cell> {
+    let text = join(parts);
+    let (of_weights, of_activations) = divide(parts);
+    let activations = (!of_activations.is_empty()).then(|| activation_fault(&of_activations));
+    let activations = activations.transpose().map_err(|why| refuse(&text, why))?;
+    let (fault, worst) = match &of_weights[..] {
+        [] if activations.is_some() => (None, None),
+        [(key, _), ..] if activations.is_some() && !strikes_weights(&text) => {
+            let why =
+                format!("{key}= is for faults in weights; activations take bits= and layers=");
+            return Err(refuse(&text, why));
+        }
+        _ => weight_fault(&of_weights).map(|(fault, worst)| (Some(fault), worst))?,
     };
+    Ok(Cell { text, fault, worst, activations, is_of_each })
+}
+
+/// The words for the weights, and those for activations. `bits=` goes with the kind before it.
+fn divide(parts: &Parts) -> (Parts, Parts) {
+    let is_kind = |key: &str| !QUALIFIERS.contains(&key);
+    let mut kind = parts.iter().map(|(key, _)| key.clone()).find(|key| is_kind(key));
+    parts.iter().cloned().partition(|(key, _)| {
+        if is_kind(key) {
+            kind = Some(key.clone());
+        }
+        match &**key {
+            "activations" | "layers" => false,
+            "bits" => kind.as_deref() != Some("activations"),
+            _ => true,
+        }
+    })
+}
+
+fn weight_fault(parts: &Parts) -> Result<(Fault, Option<usize>)> {
+    let text = join(parts);
+    let Some(count) = given(parts, "worst") else { return Ok((text.parse()?, None)) };
     let count = count.parse().map_err(|_| refuse(&text, "worst takes a whole number"))?;
-    if given("stuck").is_some() {
+    if given(parts, "stuck").is_some() {
         return Err(refuse(&text, "worst flips bits, so it takes no stuck="));
     }
-    let bits = if given("bits").is_some() { "" } else { ",bits=sign" };
-    let fault = (text.replacen("worst=", "flips=", 1) + bits).parse()?;
-    Ok(Cell {
-        fault,
-        worst: Some(Worst { count, names_tensors: given("tensors").is_some() }),
-        text,
+    let bits = if given(parts, "bits").is_some() { "" } else { ",bits=sign" };
+    Ok(((text.replacen("worst=", "flips=", 1) + bits).parse()?, Some(count)))
+}
+
+fn activation_fault(parts: &Parts) -> Result<ActivationFault, String> {
+    let count = given(parts, "activations").ok_or("layers= needs activations=N")?;
+    let count =
+        count.parse().map_err(|_| format!("activations takes a whole number, not `{count}`"))?;
+    for (number, (key, _)) in parts.iter().enumerate() {
+        if parts[..number].iter().any(|(earlier, _)| earlier == key) {
+            return Err(format!("it gives {key} twice"));
+        }
+    }
+    let layers = given(parts, "layers").unwrap_or("*");
+    if layers.is_empty() {
+        return Err("layers takes a name pattern, such as layer1.*".into());
+    }
+    let bits = given(parts, "bits").unwrap_or("0-63");
+    Ok(ActivationFault {
+        count,
+        filter: parse::parse(&format!("flips=0,bits={bits},tensors={layers}"))?,
     })
 }
 
 /// The values that one word of a fault sweeps over.
-fn values(key: &str, value: &str, tensors: &[&str]) -> Result<Vec<String>, String> {
-    if key == "tensors" && (value == "each" || value.starts_with("each:")) {
-        let pattern = value.strip_prefix("each:").unwrap_or("*");
+fn values(key: &str, value: &str, names: Names) -> Result<Vec<String>, String> {
+    if let Some(pattern) = each(key, value) {
         let filter: Result<Fault> = format!("flips=0,tensors={pattern}").parse();
         let filter = filter.map_err(|_| "each: takes a name pattern, such as each:layer1.*")?;
-        let chosen = tensors.iter().filter(|name| filter.may_strike(name));
+        let names = if key == "layers" { names.layers } else { names.tensors };
+        let chosen = names.iter().filter(|name| filter.may_strike(name));
         return Ok(chosen.map(|&name| name.to_owned()).collect());
     }
-    let Some((first, last)) = value.split_once("..").filter(|_| !matches!(key, "at" | "tensors"))
-    else {
+    let is_name = matches!(key, "at" | "tensors" | "layers");
+    let Some((first, last)) = value.split_once("..").filter(|_| !is_name) else {
         return Ok(vec![value.to_owned()]);
     };
     let (first, last) = (first.trim(), last.trim());
@@ -109,10 +209,15 @@ fn decades(first: &str, last: &str) -> Option<Vec<String>> {
 
 #[cfg(test)]
 mod tests {
-    use super::expand;
+    use super::{Names, expand};
+    use crate::DType;
 
     fn texts(text: &str) -> Vec<String> {
-        let cells = expand(text, &["a.weight", "a.bias", "b.weight"]).unwrap();
+        let cells = expand(
+            text,
+            Names { tensors: &["a.weight", "a.bias", "b.weight"], layers: &["a", "b"] },
+        )
+        .unwrap();
         cells.into_iter().map(|cell| cell.text).collect()
     }
 
@@ -130,10 +235,41 @@ mod tests {
     }
 
     #[test]
+    fn bits_go_with_the_kind_before_them() {
+        let masks = |text| {
+            let cell = expand(text, Names::ANY).unwrap().remove(0);
+            let of_activations = cell.activations.map(|fault| fault.mask("a", DType::U8));
+            (cell.fault.map(|fault| fault.mask(DType::U8)), of_activations)
+        };
+        assert_eq!(masks("bits=1,activations=1"), (None, Some(2)));
+        assert_eq!(masks("flips=1,bits=0,activations=1,bits=2"), (Some(1), Some(4)));
+        assert_eq!(masks("flips=1,activations=1,bits=2"), (Some(255), Some(4)));
+        assert_eq!(masks("activations=1,ber=0.1,bits=2,layers=b"), (Some(4), Some(0)));
+        assert_eq!(
+            texts("activations=1..10,layers=each")[1..3],
+            ["activations=1,layers=b", "activations=10,layers=a"]
+        );
+        for text in [
+            "flips=1,layers=a",
+            "activations=1,tensors=a",
+            "activations=1,stuck=1",
+            "activations=-1",
+            "activations=1,layers=",
+            "activations=1,activations=2",
+            "activations=1,bits=64",
+        ] {
+            assert!(expand(text, Names::ANY).unwrap_err().to_string().contains(text), "{text}");
+        }
+    }
+
+    #[test]
     fn a_sweep_that_goes_nowhere_is_refused() {
         for text in ["ber=1e-4..1e-9", "ber=0..1", "flips=0..9", "flips=1,bits=9..x", "worst=a", ""]
         {
-            assert!(expand(text, &[]).unwrap_err().to_string().starts_with("bad fault"), "{text}");
+            assert!(
+                expand(text, Names::ANY).unwrap_err().to_string().starts_with("bad fault"),
+                "{text}"
+            );
         }
     }
 }

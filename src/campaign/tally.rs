@@ -4,7 +4,8 @@ use serde::Serialize;
 
 use super::Estimate;
 use super::manifest::Manifest;
-use super::trial::{Outcome, Record};
+use super::record::{Outcome, Record};
+use super::sweep::strikes_weights;
 
 /// How the trials of one fault ended under one policy. The five outcomes add up to `trials`.
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -18,11 +19,11 @@ pub struct Tally {
     pub trials: u64,
     /// Nothing was injected.
     pub fault_free: u64,
-    /// The weights were bit-identical again.
+    /// The weights were bit-identical again, and no activation was struck.
     pub corrected: u64,
     /// There was an error instead of an answer.
     pub detected: u64,
-    /// The weights differed, but every answer was the clean one.
+    /// The weights or activations differed, but every answer was the clean one.
     pub masked: u64,
     /// Some answer differed, with no error.
     pub silent: u64,
@@ -62,7 +63,12 @@ impl Tally {
         let rate = |count: u64| Estimate::rate(count as f64 / trials, trials, confidence);
         let share = |count: fn(&Record) -> u64, of: u64| {
             let counts: Vec<u64> = records.iter().map(|record| count(record)).collect();
-            Estimate::mean_share(&counts, of, confidence)
+            if strikes_weights(&records[0].fault) {
+                return Estimate::mean_share(&counts, of, confidence);
+            }
+            // Each input had flips of its own, so each answer is an observation.
+            let answers = trials * of as f64;
+            Estimate::rate(counts.iter().sum::<u64>() as f64 / answers, answers, confidence)
         };
         let times: Vec<f64> = records.iter().filter_map(|record| record.repair_ms).collect();
         Self {

@@ -4,24 +4,34 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use super::kept::Kept;
-use super::sweep::{Cell, Worst};
+use crate::dtype::DType;
 use crate::error::Result;
 use crate::fault::parse::refuse;
-use crate::fault::{Place, Strike};
+use crate::fault::{Fault, Place, Strike};
 use crate::stats::Float;
 
 /// An error in an early layer spreads through all that follow.
 const FIRST_LAYERS: usize = 3;
 
+/// The number that an element stands for; `None` if its type has no order of size.
+fn value(dtype: DType, bits: u64) -> Option<f64> {
+    match dtype {
+        DType::I8 => Some(f64::from(bits as i8)),
+        _ => Float::of(dtype).map(|float| float.value(bits)),
+    }
+}
+
+/// `fault` holds the qualifiers of the fault `text`. Without `quantized`, only floats are struck.
 pub(super) fn strikes(
     kept: &Kept,
     layers: &[String],
-    cell: &Cell,
-    Worst { count, names_tensors }: Worst,
+    (text, fault): (&str, &Fault),
+    count: usize,
+    quantized: bool,
 ) -> Result<Vec<Strike>> {
     let chosen = |name: &str| {
-        if names_tensors {
-            cell.fault.may_strike(name)
+        if fault.names_tensors() {
+            fault.may_strike(name)
         } else {
             layers.iter().take(FIRST_LAYERS).any(|layer| layer == name)
         }
@@ -30,14 +40,16 @@ pub(super) fn strikes(
     let mut largest = BinaryHeap::new();
     for (number, piece) in kept.pieces.iter().enumerate() {
         let dtype = kept.dtype(piece);
-        let Some(float) = Float::of(dtype).filter(|_| cell.fault.mask(dtype) != 0) else {
+        if fault.mask(dtype) == 0 || (dtype == DType::I8 && !quantized) {
             continue;
-        };
+        }
         if kept.regions(piece).any(|r| chosen(&r.name)) && kept.regions(piece).all(|r| !r.read_only)
         {
-            let elements = dtype.elements(&piece.bytes).enumerate();
-            for (element, bits) in elements.filter(|&(_, bits)| float.is_finite(bits)) {
-                largest.push((Reverse(float.value(bits).abs().to_bits()), number, element, bits));
+            for (element, bits) in dtype.elements(&piece.bytes).enumerate() {
+                let Some(value) = value(dtype, bits).filter(|value| value.is_finite()) else {
+                    continue;
+                };
+                largest.push((Reverse(value.abs().to_bits()), number, element, bits));
                 if largest.len() > count {
                     largest.pop();
                 }
@@ -47,7 +59,7 @@ pub(super) fn strikes(
     if largest.len() < count {
         let found = largest.len();
         let why = format!("only {found} weights there have such bits; name others with tensors=");
-        return Err(refuse(&cell.text, why));
+        return Err(refuse(text, why));
     }
     let strike = |(_, number, element, bits): (_, usize, usize, u64)| {
         let piece = &kept.pieces[number];
@@ -55,15 +67,16 @@ pub(super) fn strikes(
         let (device, width) = (piece.device, dtype.size());
         let place = Place { device, address: piece.address + element * width, width };
         let (region, index) = kept.element(piece, place.address);
-        let bits = worst_flip(Float::of(dtype)?, bits, cell.fault.mask(dtype))?;
+        let bits = worst_flip(dtype, bits, fault.mask(dtype))?;
         Some(Strike { tensor: region.name.clone(), index, place, bits })
     };
     Ok(largest.into_sorted_vec().into_iter().filter_map(strike).collect())
 }
 
 /// The bit of `mask` whose flip moves the value furthest.
-fn worst_flip(float: Float, bits: u64, mask: u64) -> Option<u64> {
+fn worst_flip(dtype: DType, bits: u64, mask: u64) -> Option<u64> {
     // Without its sign, NaN sorts above infinity.
-    let distance = |bit: &u64| (float.value(bits ^ bit) - float.value(bits)).abs().to_bits();
-    (0..float.bits()).map(|bit| 1 << bit).filter(|bit| mask & bit != 0).max_by_key(distance)
+    let distance =
+        |bit: &u64| Some((value(dtype, bits ^ bit)? - value(dtype, bits)?).abs().to_bits());
+    (0..64).map(|bit| 1 << bit).filter(|bit| mask & bit != 0).max_by_key(distance)
 }

@@ -63,6 +63,16 @@ impl Fault {
         self.tensors.as_ref().is_none_or(|patterns| patterns.iter().any(|p| p.matches(name)))
     }
 
+    /// Whether it has `tensors=`.
+    pub(crate) fn names_tensors(&self) -> bool {
+        self.tensors.is_some()
+    }
+
+    /// Whether it is `at=`.
+    pub(crate) fn is_at(&self) -> bool {
+        matches!(self.kind, Kind::At { .. })
+    }
+
     /// The bits of an element of `dtype` that this fault may touch.
     pub(crate) fn mask(&self, dtype: DType) -> u64 {
         let all = u64::MAX >> (64 - 8 * dtype.size());
@@ -102,7 +112,7 @@ impl FromStr for Fault {
 
 const KINDS: &str = "flips=N, ber=RATE, at=NAME[INDEX], burst=BYTES, wipe=BYTES or pages=N";
 
-fn parse(text: &str) -> Result<Fault, String> {
+pub(crate) fn parse(text: &str) -> Result<Fault, String> {
     let (mut kind, mut bits, mut tensors, mut stuck) = (None, None, None, None);
     for part in text.split(',').map(str::trim).filter(|part| !part.is_empty()) {
         let (key, value) = part.split_once('=').unwrap_or((part, ""));
@@ -143,6 +153,7 @@ fn parse(text: &str) -> Result<Fault, String> {
             ),
             "stuck" if matches!(value, "0" | "1") => once(&mut stuck, value == "1", "stuck"),
             "stuck" => Err(wrong("0 or 1")),
+            "activations" | "layers" => Err("only a campaign can strike activations".into()),
             _ => Err(format!("unknown word `{key}`; use {KINDS}, then bits=, tensors= or stuck=")),
         }?;
     }

@@ -1,5 +1,6 @@
 //! A session whose weights are known, with no guard yet.
 
+use std::collections::BTreeMap;
 use std::ffi::{CString, c_char};
 use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
@@ -95,9 +96,9 @@ impl Engine {
         layers.map(|found| found.region.name().into()).collect()
     }
 
-    /// Each weight that [`Self::regions`] lacks, with the reason.
-    pub fn out_of_reach(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.census.out_of_reach.iter().map(|(name, (reason, _))| (&**name, &**reason))
+    /// Each weight that [`Self::regions`] lacks, with the reason, and its bytes if they are known.
+    pub fn out_of_reach(&self) -> &BTreeMap<String, (String, Option<usize>)> {
+        &self.census.out_of_reach
     }
 
     pub(super) fn has_let_go(&self) -> bool {

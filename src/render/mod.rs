@@ -1,15 +1,19 @@
 //! Results as people read them: a campaign's table, page, sheet and plots, and a benchmark's.
 
 mod figures;
+mod findings;
 pub(crate) mod overhead;
 mod page;
 mod plot;
+mod ranking;
 mod sheet;
 mod summary;
+mod sweeps;
 
 use std::path::{Path, PathBuf};
 
 pub use self::summary::text;
+use crate::campaign::plan::BUILT_IN;
 use crate::campaign::store::Results;
 use crate::error::{Error, Result};
 
@@ -20,9 +24,17 @@ pub(crate) fn files(campaigns: &[Results], page: &Path) -> Result<Vec<(PathBuf, 
         let why = "name the page, such as report.html; the CSV and SVG files go beside it";
         return Err(Error::file(page, why));
     }
-    let figures = campaigns.iter().map(figures::draw).collect::<Result<Vec<_>>>()?;
+    // A built-in policy has the same colour in every report, and any other throughout this one.
+    let mut palette = plot::Palette(BUILT_IN.into());
+    for policy in campaigns.iter().flat_map(|results| &results.manifest.plan.policies) {
+        if !palette.0.contains(&policy.as_str()) {
+            palette.0.push(policy);
+        }
+    }
+    let figures = campaigns.iter().map(|results| figures::draw(results, &palette));
+    let figures = figures.collect::<Result<Vec<_>>>()?;
     let mut contents = vec![
-        (page.to_owned(), page::html(campaigns, &figures)),
+        (page.to_owned(), page::html(campaigns, &figures, &palette)),
         (page.with_extension("csv"), sheet::csv(campaigns)),
     ];
     for (number, figure) in figures.into_iter().flatten().enumerate() {

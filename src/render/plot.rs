@@ -13,15 +13,18 @@ use crate::text::printable;
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 type Drawn = Result<(), DrawingAreaErrorKind<std::io::Error>>;
 
-/// Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
-const COLOURS: [RGBColor; 7] = [
+/// The first seven are Okabe and Ito's, which readers with any common colour blindness can tell apart.
+const COLOURS: [RGBColor; 10] = [
     RGBColor(213, 94, 0),
     RGBColor(230, 159, 0),
     RGBColor(0, 114, 178),
-    RGBColor(0, 158, 115),
     RGBColor(204, 121, 167),
+    RGBColor(0, 158, 115),
     RGBColor(86, 180, 233),
     RGBColor(0, 0, 0),
+    RGBColor(136, 136, 136),
+    RGBColor(51, 34, 136),
+    RGBColor(153, 153, 51),
 ];
 const GRID: RGBColor = RGBColor(228, 228, 228);
 const FONT: (&str, u32) = ("sans-serif", 16);
@@ -50,9 +53,24 @@ fn widest<'a>(names: impl Iterator<Item = &'a str>) -> i32 {
     CHARACTER * names.map(|name| printable(name).chars().count()).max().unwrap_or(0) as i32
 }
 
+/// A colour for each name, in the order of the names.
+pub(super) struct Palette<'a>(pub Vec<&'a str>);
+
+impl Palette<'_> {
+    pub fn of(&self, name: &str) -> RGBColor {
+        COLOURS[self.0.iter().position(|known| *known == name).unwrap_or(0) % COLOURS.len()]
+    }
+
+    pub fn css(&self, name: &str) -> String {
+        let RGBColor(red, green, blue) = self.of(name);
+        format!("#{red:02X}{green:02X}{blue:02X}")
+    }
+}
+
 /// One line of a plot: shares, at positive values of x.
 pub(super) struct Series<'a> {
     pub name: &'a str,
+    pub colour: RGBColor,
     pub points: Vec<(f64, Estimate)>,
 }
 
@@ -79,7 +97,7 @@ pub(super) fn lines(title: &str, [x_name, y_name]: [&str; 2], series: &[Series])
             .y_desc(y_name)
             .draw()?;
         for (number, line) in series.iter().enumerate() {
-            let colour = COLOURS[number % COLOURS.len()];
+            let colour = line.colour;
             // Lines that coincide stand a little apart, so that each can be seen.
             let shift =
                 0.25 * (number as f64 - (series.len() - 1) as f64 / 2.0) / series.len() as f64;

@@ -48,6 +48,12 @@ fn columns(campaign: usize, results: &Results, tally: &Tally) -> Vec<(String, St
             columns.push((format!("{name}{suffix}"), number));
         }
     }
+    let coverage = manifest.coverage.as_ref();
+    let struck = [
+        ("coverage_bytes", coverage.map(|coverage| coverage.bytes.to_string())),
+        ("coverage_share", coverage.map(|coverage| coverage.share.to_string())),
+    ];
+    columns.extend(struck.map(|(name, value)| (name.to_owned(), value.unwrap_or_default())));
     columns
 }
 

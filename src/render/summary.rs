@@ -1,5 +1,7 @@
 //! A campaign in words and as a table, for the terminal and the page alike.
 
+use super::findings::{self, Finding};
+use super::ranking;
 use crate::campaign::store::Results;
 use crate::campaign::{Estimate, Tally};
 use crate::terminal::Table;
@@ -16,7 +18,7 @@ pub(super) const HEADER: [&str; 13] = [
     "silent",
     "approx.",
     "silent trials",
-    "silent per image",
+    "silent per input",
     "accuracy",
     "repair, ms",
 ];
@@ -34,11 +36,17 @@ pub(super) fn sentences(results: &Results) -> Vec<String> {
         format!("{} labelled; clean accuracy {}", workload.labelled, percent(accuracy))
     });
     let mut sentences = vec![format!(
-        "{}, {accuracy}. Seed {}. Intervals are at {} confidence, over trials.",
+        "{}, {accuracy}. Seed {}. Intervals are at {} confidence.",
         counted(workload.inputs, "input"),
         plan.seed,
         percent(plan.confidence).replace(".0%", "%")
     )];
+    if let Some(compare) = workload.settings.get("compare").filter(|name| *name != "top-1") {
+        sentences.push(format!("Answers were compared by `{compare}`."));
+    }
+    if plan.backup.is_some() {
+        sentences.push("`exact` had a backup.".into());
+    }
     if plan.check_data {
         sentences.push("Faults struck the guard's check data too.".into());
     }
@@ -80,7 +88,23 @@ pub(super) fn cells(tally: &Tally) -> Vec<String> {
 
 /// One campaign, for the terminal.
 pub fn text(results: &Results) -> String {
+    let (manifest, tallies) = (&results.manifest, results.tallies());
+    let mut lines = vec![format!("{}: {}", name(results), sentences(results).join(" "))];
+    lines.extend(findings::coverage(manifest));
+    lines.extend(findings::warnings(manifest).iter().map(|text| format!("WARNING: {text}.")));
+    let mut text: String = lines.iter().map(|line| printable(line) + "\n").collect();
+    text.extend(findings::left_out(manifest).iter().map(finding));
+
     let mut table = Table::new(HEADER).right(2..9);
-    results.tallies().iter().for_each(|tally| table.row(cells(tally)));
-    format!("{}: {}\n\n{table}", printable(&name(results)), sentences(results).join("\n"))
+    tallies.iter().for_each(|tally| table.row(cells(tally)));
+    text += &format!("\n{table}");
+    text.extend(findings::failures(manifest, &tallies).iter().map(finding));
+    text.extend(ranking::rankings(results).iter().map(finding));
+    text
+}
+
+fn finding(Finding { title, header, rows }: &Finding) -> String {
+    let mut table = Table::new(header.iter().copied());
+    rows.iter().for_each(|row| table.row(row));
+    format!("\n{}\n{table}", printable(title))
 }

@@ -10,7 +10,11 @@ mod weights;
 
 pub use guarded::Guarded;
 #[cfg(feature = "cli")]
-pub(crate) use {failure::catch, network::Network, weights::regions};
+pub(crate) use {
+    failure::catch,
+    network::Network,
+    weights::{SCRIPT_BUFFERS, regions},
+};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -16,6 +16,10 @@ use crate::guard::runs_to_guard;
 use crate::protocol::{Adapter, Hold, OwnWrites, Weight, Weights};
 use crate::region::Region;
 
+/// Why `(buffers)` of a TorchScript module is out of reach.
+pub(crate) const SCRIPT_BUFFERS: &str = "holds buffers, such as BatchNorm's running statistics, \
+                                         which tch cannot list in a TorchScript module";
+
 /// The tensors of a store. An update may put another store in its place.
 pub(super) type Shared = Arc<Mutex<Arc<Mutex<Variables>>>>;
 
@@ -70,9 +74,7 @@ unsafe impl Adapter for Store {
         drop(store);
         weights.sort_by(|a, b| a.region.name().cmp(b.region.name()));
         if self.is_script {
-            let reason = "holds buffers, such as BatchNorm's running statistics, which tch cannot \
-                          list in a TorchScript module";
-            out_of_reach.insert("(buffers)".into(), (reason.into(), None));
+            out_of_reach.insert("(buffers)".into(), (SCRIPT_BUFFERS.into(), None));
         }
         let sealed = Mutex::new(sealed);
         let mut weights = Weights::new(weights, Watch { variables, sealed });

@@ -1,5 +1,5 @@
 //! The ResNets, under torchvision's names. Unlike tch's they come in stages, so that a campaign can
-//! start from the first damaged one.
+//! start from the first damaged one, and they show it their layers' outputs.
 
 use tch::Tensor;
 use tch::nn::{self, ModuleT};
@@ -27,20 +27,47 @@ pub(crate) struct Resnet {
 
 /// The stem, one residual block, the pooling or the head.
 #[derive(Debug)]
-pub(crate) struct Stage {
-    /// How the names of its tensors begin.
-    prefixes: Vec<String>,
-    pub module: Box<dyn ModuleT>,
+pub(crate) enum Stage {
+    Stem(Unit),
+    Block { name: String, relu: String, units: Vec<Unit>, shortcut: Option<Box<Unit>> },
+    Pool,
+    Head(nn::Linear),
+}
+
+/// Sees each layer's output, and may change it. It is told the layer's name, and how often that
+/// layer has run before: a block uses one `relu` several times.
+pub(crate) type Tap<'a> = &'a mut dyn FnMut(&str, usize, &mut Tensor);
+
+fn tapped(mut output: Tensor, layer: &str, call: usize, tap: Tap) -> Tensor {
+    tap(layer, call, &mut output);
+    output
 }
 
 impl Stage {
-    fn new(prefixes: &[&str], module: impl ModuleT + 'static) -> Self {
-        let prefixes = prefixes.iter().map(|prefix| format!("{prefix}.")).collect();
-        Self { prefixes, module: Box::new(module) }
+    pub fn forward(&self, input: &Tensor, train: bool, tap: Tap) -> Tensor {
+        match self {
+            Self::Stem(unit) => {
+                let x = tapped(unit.forward(input, train, tap).relu_(), "relu", 0, tap);
+                tapped(x.max_pool2d([3, 3], [2, 2], [1, 1], [1, 1], false), "maxpool", 0, tap)
+            }
+            Self::Block { relu, units, shortcut, .. } => {
+                let mut x = units[0].forward(input, train, tap);
+                for (call, unit) in units[1..].iter().enumerate() {
+                    x = unit.forward(&tapped(x.relu_(), relu, call, tap), train, tap);
+                }
+                match shortcut {
+                    Some(unit) => x += unit.forward(input, train, tap),
+                    None => x += input,
+                }
+                tapped(x.relu_(), relu, units.len() - 1, tap)
+            }
+            Self::Pool => tapped(input.adaptive_avg_pool2d([1, 1]), "avgpool", 0, tap).flat_view(),
+            Self::Head(linear) => tapped(input.apply(linear), "fc", 0, tap),
+        }
     }
 
     pub fn has_weights(&self) -> bool {
-        !self.prefixes.is_empty()
+        !matches!(self, Self::Pool)
     }
 }
 
@@ -48,41 +75,45 @@ impl Stage {
 const UNSET: nn::Init = nn::Init::Const(0.0);
 
 /// A convolution and the batch normalisation after it.
-fn unit(conv: nn::Path, norm: nn::Path, [from, to, size, stride]: [i64; 4]) -> nn::SequentialT {
-    let (padding, ws_init) = (size / 2, UNSET);
-    let config = nn::ConvConfig { stride, padding, bias: false, ws_init, ..Default::default() };
-    nn::seq_t().add(nn::conv2d(conv, from, to, size, config)).add(nn::batch_norm2d(
-        norm,
-        to,
-        Default::default(),
-    ))
+#[derive(Debug)]
+pub(crate) struct Unit {
+    names: [String; 2],
+    conv: nn::Conv2D,
+    norm: nn::BatchNorm,
 }
 
-fn block(
-    path: nn::Path,
-    shapes: &[[i64; 4]],
-    [from, to, stride]: [i64; 3],
-) -> impl ModuleT + use<> {
-    let units: Vec<_> = (shapes.iter().zip(1..))
-        .map(|(&shape, n)| unit(&path / format!("conv{n}"), &path / format!("bn{n}"), shape))
-        .collect();
-    let shortcut = (stride != 1 || from != to)
-        .then(|| unit(&path / "downsample" / 0, &path / "downsample" / 1, [from, to, 1, stride]));
-    nn::func_t(move |input, train| {
-        let mut output = input.apply_t(&units[0], train);
-        for unit in &units[1..] {
-            output = output.relu_().apply_t(unit, train);
+impl Unit {
+    fn new(conv: nn::Path, norm: nn::Path, [from, to, size, stride]: [i64; 4]) -> Self {
+        let (padding, ws_init) = (size / 2, UNSET);
+        let config = nn::ConvConfig { stride, padding, bias: false, ws_init, ..Default::default() };
+        Self {
+            names: [&conv, &norm].map(|path| path.components().collect::<Vec<_>>().join(".")),
+            conv: nn::conv2d(conv, from, to, size, config),
+            norm: nn::batch_norm2d(norm, to, Default::default()),
         }
-        output += input.apply_opt_t(&shortcut, train);
-        output.relu_()
-    })
+    }
+
+    fn forward(&self, input: &Tensor, train: bool, tap: Tap) -> Tensor {
+        let x = tapped(input.apply(&self.conv), &self.names[0], 0, tap);
+        tapped(x.apply_t(&self.norm, train), &self.names[1], 0, tap)
+    }
+}
+
+fn block(path: nn::Path, shapes: &[[i64; 4]], [from, to, stride]: [i64; 3]) -> Stage {
+    let units = (shapes.iter().zip(1..))
+        .map(|(&shape, n)| Unit::new(&path / format!("conv{n}"), &path / format!("bn{n}"), shape))
+        .collect();
+    let downsample = &path / "downsample";
+    let shortcut = (stride != 1 || from != to)
+        .then(|| Box::new(Unit::new(&downsample / 0, &downsample / 1, [from, to, 1, stride])));
+    let name = path.components().collect::<Vec<_>>().join(".");
+    Stage::Block { relu: format!("{name}.relu"), name, units, shortcut }
 }
 
 impl Resnet {
     pub(super) fn new(root: &nn::Path, architecture: Architecture, classes: i64) -> Self {
-        let stem = unit(root / "conv1", root / "bn1", [3, 64, 7, 2])
-            .add_fn(|x| x.relu().max_pool2d([3, 3], [2, 2], [1, 1], [1, 1], false));
-        let (mut stages, mut from) = (vec![Stage::new(&["conv1", "bn1"], stem)], 64);
+        let stem = Stage::Stem(Unit::new(root / "conv1", root / "bn1", [3, 64, 7, 2]));
+        let (mut stages, mut from) = (vec![stem], 64);
         for (layer, count) in architecture.blocks.into_iter().enumerate() {
             let (name, width) = (format!("layer{}", layer + 1), 64 << layer);
             let to = if architecture.bottleneck { 4 * width } else { width };
@@ -93,27 +124,33 @@ impl Resnet {
                 } else {
                     &[[from, to, 3, stride], [to, to, 3, 1]]
                 };
-                let block = block(root / &name / number, shapes, [from, to, stride]);
-                stages.push(Stage::new(&[&format!("{name}.{number}")], block));
+                stages.push(block(root / &name / number, shapes, [from, to, stride]));
                 from = to;
             }
         }
-        stages.push(Stage::new(&[], nn::func(|x| x.adaptive_avg_pool2d([1, 1]).flat_view())));
         let head = nn::LinearConfig { ws_init: UNSET, ..Default::default() };
-        stages.push(Stage::new(&["fc"], nn::linear(root / "fc", from, classes, head)));
+        stages.extend([Stage::Pool, Stage::Head(nn::linear(root / "fc", from, classes, head))]);
         Self { stages }
     }
 
-    /// The number of the stage that uses a tensor.
-    pub fn stage_of(&self, tensor: &str) -> usize {
-        let uses = |stage: &Stage| stage.prefixes.iter().any(|prefix| tensor.starts_with(prefix));
-        self.stages.iter().position(uses).unwrap_or(0)
+    /// The number of the stage that has a tensor or a layer.
+    pub fn stage_of(&self, part: &str) -> usize {
+        let lies_in = |name: &str| {
+            part.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+        };
+        let has_it = |stage: &Stage| match stage {
+            Stage::Stem(_) => false,
+            Stage::Block { name, .. } => lies_in(name),
+            Stage::Pool => lies_in("avgpool"),
+            Stage::Head(_) => lies_in("fc"),
+        };
+        self.stages.iter().position(has_it).unwrap_or(0)
     }
 }
 
 impl ModuleT for Resnet {
     fn forward_t(&self, images: &Tensor, train: bool) -> Tensor {
         let stages = self.stages.iter();
-        stages.fold(images.shallow_clone(), |x, stage| stage.module.forward_t(&x, train))
+        stages.fold(images.shallow_clone(), |x, stage| stage.forward(&x, train, &mut |_, _, _| {}))
     }
 }

@@ -9,6 +9,7 @@ use clap::ValueEnum;
 use sha2::{Digest, Sha256};
 
 use super::settings::Settings;
+use crate::campaign::activations::Verdict;
 use crate::campaign::{Description, Score};
 use crate::cli::output;
 use crate::dataset::{Classes, Data};
@@ -34,13 +35,22 @@ impl AnswerKey {
         self.score(&self.clean)
     }
 
+    #[cfg(feature = "torch")]
+    pub fn clean(&self) -> &[Answer] {
+        &self.clean
+    }
+
+    pub fn verdicts(&self, answers: &[Answer]) -> Vec<Verdict> {
+        let verdict = |((answer, clean), label): ((&Answer, &Answer), &Answer)| Verdict {
+            changed: answer != clean,
+            correct: label.is_some() && answer == label,
+            error: None,
+        };
+        answers.iter().zip(&self.clean).zip(&self.labels).map(verdict).collect()
+    }
+
     pub fn score(&self, answers: &[Answer]) -> Score {
-        let (mut changed, mut correct) = (0, 0);
-        for ((answer, clean), label) in answers.iter().zip(&self.clean).zip(&self.labels) {
-            changed += u64::from(answer != clean);
-            correct += u64::from(label.is_some() && answer == label);
-        }
-        Score::new(changed, correct)
+        Score::of(&self.verdicts(answers))
     }
 }
 

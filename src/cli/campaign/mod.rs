@@ -4,7 +4,11 @@
 mod images;
 #[cfg(feature = "onnx")]
 mod onnx;
+#[cfg(feature = "models")]
+mod replay;
 mod settings;
+#[cfg(feature = "torch")]
+mod struck;
 #[cfg(feature = "torch")]
 mod workload;
 
@@ -40,17 +44,15 @@ pub(super) use with_models::run;
 mod with_models {
     use std::path::Path;
 
-    use serde::Serialize;
-
     use super::{Args, Outcome, Output, Result, Settings};
     use crate::campaign::manifest::Manifest;
-    use crate::campaign::trial::{Record, Trials};
+    use crate::campaign::trial::Trials;
     use crate::campaign::{Plan, Workload};
-    use crate::cli::output::{self, Table};
+    use crate::cli::output;
     use crate::cli::report;
     use crate::dataset::Data;
-    use crate::text::{counted, printable};
-    use crate::{Change, Error, campaign};
+    use crate::text::counted;
+    use crate::{Error, campaign};
 
     pub(in crate::cli) fn run(args: Args, out: &Output) -> Result<Outcome> {
         let mut settings = args.settings;
@@ -100,51 +102,20 @@ mod with_models {
         out: &Output,
     ) -> Result<Outcome> {
         if let Some(trial) = replay {
-            let (results, changes) = Trials::new(workload, plan, Some(folder))?.replay(trial)?;
-            let replay = Replay { results, changes };
-            return out.result(&replay, || replay.text()).map(|()| Outcome::Done);
+            let replay = Trials::new(workload, plan, Some(folder))?.replay(trial)?;
+            return out.result(&replay, || super::replay::text(&replay)).map(|()| Outcome::Done);
         }
         let mut bar = None;
-        let results = campaign::run(workload, plan, Some(folder), &mut |left| match &bar {
-            None => {
-                output::note(format_args!("{} to run", counted(left, "trial")));
-                bar = Some(output::progress("trials", left as u64));
-            }
-            Some(bar) => bar.inc(1),
-        })?;
+        let results =
+            campaign::run(workload, plan, Some(folder), &mut |manifest, left| match &bar {
+                None => {
+                    manifest.warnings().iter().for_each(output::warn);
+                    output::note(format_args!("{} to run", counted(left, "trial")));
+                    bar = Some(output::progress("trials", left as u64));
+                }
+                Some(bar) => bar.inc(1),
+            })?;
         drop(bar);
         report::print(&[results], out).map(|()| Outcome::Done)
-    }
-
-    #[derive(Serialize)]
-    struct Replay {
-        results: Vec<Record>,
-        changes: Vec<Change>,
-    }
-
-    impl Replay {
-        fn text(&self) -> String {
-            const SHOWN: usize = 40;
-            let Record { trial, fault, seed, flips, .. } = &self.results[0];
-            let (fault, flips) = (printable(fault), counted(flips, "bit"));
-            let mut changes = Table::new(["tensor", "index", "clean", "faulty"]).right(1..4);
-            for Change { tensor, index, old_bits, new_bits, .. } in self.changes.iter().take(SHOWN)
-            {
-                let [old, new] = [old_bits, new_bits].map(|bits| format!("{bits:#x}"));
-                changes.row([tensor, &index.to_string(), &old, &new]);
-            }
-            let more = match self.changes.len().saturating_sub(SHOWN) {
-                0 => String::new(),
-                more => format!("and {more} more; --json lists them all\n"),
-            };
-            let mut outcomes = Table::new(["policy", "outcome", "answers changed", ""]).right([2]);
-            for Record { policy, outcome, changed, approximate, error, .. } in &self.results {
-                let note = error.as_deref().or(approximate.then_some("repaired approximately"));
-                let outcome = serde_json::to_value(outcome).unwrap_or_default();
-                let outcome = outcome.as_str().unwrap_or_default().replace('_', "-");
-                outcomes.row([policy, &outcome, &changed.to_string(), note.unwrap_or_default()]);
-            }
-            format!("trial {trial}: {fault}, seed {seed}, {flips}\n\n{changes}{more}\n{outcomes}")
-        }
     }
 }

@@ -8,7 +8,6 @@ use image::RgbImage;
 use super::images::{self, Answer, AnswerKey};
 use super::settings::Settings;
 use crate::campaign::{Description, Score, Workload};
-use crate::cli::output;
 use crate::config::Config;
 use crate::dataset::{Classes, Data};
 use crate::error::{Error, Result};
@@ -28,11 +27,9 @@ pub(super) struct Images {
 impl Images {
     pub fn new(settings: &Settings, choice: &Choice, data: Data) -> Result<Self> {
         let (feeder, engine) = Feeder::load(choice)?;
-        for (name, reason) in engine.out_of_reach() {
-            output::warn(format_args!("faults will not strike {name}: it {reason}"));
-        }
         let mut description = images::describe(settings, choice)?;
         description.layers = engine.layers();
+        description.out_of_reach = engine.out_of_reach().clone();
         let count = feeder.scores(&[feeder.blank()], |x, names| engine.run(x, names))?[0].len();
         let files = images::choose(settings, &data, &Classes::new(count, &feeder.card.labels))?;
         let preprocess = &feeder.card.preprocess;

@@ -29,10 +29,10 @@ pub(super) struct Settings {
     /// Use only this many of the images, evenly spaced
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub images: Option<u32>,
-    /// Faults, such as flips=1, ber=1e-9..1e-4, flips=1,bits=0..31,tensors=each, burst=64 or worst=10
+    /// Faults, such as flips=1, ber=1e-9..1e-4, flips=1,bits=0..31,tensors=each, burst=64, worst=10 or activations=1
     #[arg(long, num_args = 1.., alias = "faults")]
     pub fault: Vec<String>,
-    /// Any of off, zscore, exact, clamp and secded [default: off zscore exact]
+    /// Any of off, zscore, exact, clamp, secded and clamp-activations [default: off zscore exact]
     #[arg(long, num_args = 1.., value_delimiter = ',', alias = "policies")]
     pub policy: Vec<String>,
     /// Trials for each fault [default: 100]

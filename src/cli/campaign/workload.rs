@@ -8,12 +8,14 @@ use tch::{Kind, TchError, Tensor};
 
 use super::images::{self, Answer, AnswerKey};
 use super::settings::Settings;
+use super::struck::{Pass, Ranges};
+use crate::campaign::activations::{Activations, Flip, Group, Output, Outputs, Verdict};
 use crate::campaign::{Description, Score, Workload};
 use crate::cli::output;
 use crate::dataset::{Classes, Data};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::region::Region;
-use crate::torch::{catch, regions};
+use crate::torch::{SCRIPT_BUFFERS, catch, regions};
 use crate::zoo::{Body, Choice, Loaded, Resnet, check_logits, is_built_in};
 
 pub(super) struct Images {
@@ -22,12 +24,14 @@ pub(super) struct Images {
     key: AnswerKey,
     description: Description,
     cache_bytes: usize,
+    /// `None` unless the campaign needs the layers' outputs.
+    ranges: Option<Ranges>,
 }
 
-struct Batch {
-    pixels: Tensor,
+pub(super) struct Batch {
+    pub pixels: Tensor,
     /// The clean input of each cached stage.
-    activations: BTreeMap<usize, Tensor>,
+    pub activations: BTreeMap<usize, Tensor>,
 }
 
 impl Images {
@@ -36,12 +40,11 @@ impl Images {
         let mut description = images::describe(settings, choice)?;
         description.layers = layers(&model.body)?;
         if !is_built_in(&choice.model) {
-            output::warn(
-                "faults will not strike the buffers of a TorchScript model: tch cannot list them",
-            );
+            description.out_of_reach.insert("(buffers)".into(), (SCRIPT_BUFFERS.into(), None));
         }
         let (cache_bytes, key) = (settings.cache.unwrap_or(2 << 30), AnswerKey::default());
-        let mut this = Self { model, batches: Vec::new(), key, description, cache_bytes };
+        let mut this =
+            Self { model, batches: Vec::new(), key, description, cache_bytes, ranges: None };
         let card = &this.model.card;
         let count = this.logits(&card.preprocess.blank()?)?.size()[1] as usize;
         let files = images::choose(settings, &data, &Classes::new(count, &card.labels))?;
@@ -57,6 +60,13 @@ impl Images {
     fn input(&self, pixels: &Tensor) -> Result<Tensor, TchError> {
         let Loaded { card, device, kind, .. } = &self.model;
         card.preprocess.normalise(&pixels.f_to_device(*device)?)?.f_to_kind(*kind)
+    }
+
+    fn resnet(&self) -> Result<&Resnet> {
+        match &self.model.body {
+            Body::Resnet(resnet, _) => Ok(resnet),
+            Body::Script(_) => Err(Error::Invalid("a TorchScript model shows no layers".into())),
+        }
     }
 
     fn logits(&self, pixels: &Tensor) -> Result<Tensor> {
@@ -75,7 +85,7 @@ impl Images {
         for (number, stage) in resnet.stages.iter().enumerate() {
             let bytes = x.numel() * x.kind().elt_size_in_bytes() * self.description.inputs as usize;
             sizes.extend((number > 0 && stage.has_weights()).then_some((number, bytes)));
-            x = stage.module.forward_t(&x, false);
+            x = stage.forward(&x, false, &mut |_, _, _| {});
         }
         let mut room = self.cache_bytes;
         let fits =
@@ -95,7 +105,7 @@ impl Images {
             None => (0, self.input(&batch.pixels)?),
         };
         for (number, stage) in resnet.stages.iter().enumerate().skip(first) {
-            x = stage.module.forward_t(&x, false);
+            x = stage.forward(&x, false, &mut |_, _, _| {});
             // Every later stage hands a NaN on, so once each image has one, no answer is left.
             let has_nan =
                 |image| Ok::<_, TchError>(x.f_get(image)?.f_max()?.f_double_value(&[])?.is_nan());
@@ -109,7 +119,7 @@ impl Images {
     }
 }
 
-fn answers(logits: &Tensor) -> Result<Vec<Answer>, TchError> {
+pub(super) fn answers(logits: &Tensor) -> Result<Vec<Answer>, TchError> {
     let lost = logits.f_isnan()?.f_any_dim(1, false)?;
     let classes = logits.f_argmax(1, false)?.f_masked_fill(&lost, -1)?.f_to_kind(Kind::Int64)?;
     let classes = Vec::<i64>::try_from(classes.f_to_device(tch::Device::Cpu)?)?;
@@ -155,7 +165,7 @@ unsafe impl Workload for Images {
             Body::Script(_) => Vec::new(),
         };
         let bar = output::progress("clean answers", self.batches.len() as u64);
-        let mut all = Vec::new();
+        let (mut all, mut ranges) = (Vec::new(), self.ranges.clone());
         for number in bar.wrap_iter(0..self.batches.len()) {
             let (pixels, mut activations) = (&self.batches[number].pixels, BTreeMap::new());
             let logits = match &self.model.body {
@@ -163,7 +173,9 @@ unsafe impl Workload for Images {
                 Body::Resnet(resnet, _) => catch(|| {
                     let stages = resnet.stages.iter().enumerate();
                     Ok(stages.fold(self.input(pixels)?, |x, (number, stage)| {
-                        let output = stage.module.forward_t(&x, false);
+                        let output = stage.forward(&x, false, &mut |layer, _, output| {
+                            ranges.iter_mut().for_each(|ranges| widen(ranges, layer, output));
+                        });
                         activations.extend(cached.contains(&number).then_some((number, x)));
                         output
                     }))
@@ -172,6 +184,7 @@ unsafe impl Workload for Images {
             self.batches[number].activations = activations;
             all.extend(answers(&logits)?);
         }
+        self.ranges = ranges;
         Ok(self.key.keep_clean(all))
     }
 
@@ -186,4 +199,53 @@ unsafe impl Workload for Images {
         };
         Ok(self.key.score(&self.batches.iter().map(answer).collect::<Result<Vec<_>>>()?.concat()))
     }
+
+    fn activations(&mut self) -> Option<&mut dyn Activations> {
+        Some(self).filter(|this| this.resnet().is_ok()).map(|this| this as _)
+    }
+}
+
+impl Activations for Images {
+    fn outputs(&mut self) -> Result<Outputs> {
+        let _no_grad = tch::no_grad_guard();
+        self.ranges = Some(Ranges::new());
+        let (resnet, mut outputs) = (self.resnet()?, Vec::new());
+        // A ResNet has one type throughout.
+        let dtype = self.weights()[0].dtype;
+        let mut note = |layer: &str, call, output: &mut Tensor| {
+            outputs.push(Output { layer: layer.into(), call, dtype, count: output.numel() });
+        };
+        let blank = self.input(&self.model.card.preprocess.blank()?)?;
+        catch(|| {
+            Ok(resnet.stages.iter().fold(blank, |x, stage| stage.forward(&x, false, &mut note)))
+        })?;
+        let groups = vec![Group { inputs: self.description.inputs as usize, outputs }];
+        Ok(Outputs { groups, left_out: BTreeMap::new() })
+    }
+
+    fn evaluate_inputs(
+        &mut self,
+        damaged: &[&str],
+        flips: &[Flip],
+        clamp: bool,
+    ) -> Result<Vec<Verdict>> {
+        let _no_grad = tch::no_grad_guard();
+        let resnet = self.resnet()?;
+        let pass = Pass {
+            resnet,
+            batches: &self.batches,
+            prepare: &|pixels| self.input(pixels),
+            clean: self.key.clean(),
+            damaged: damaged.iter().map(|tensor| resnet.stage_of(tensor)).collect(),
+            flips,
+            clamp: self.ranges.as_ref().filter(|_| clamp),
+        };
+        Ok(self.key.verdicts(&catch(|| pass.answers())?))
+    }
+}
+
+fn widen(ranges: &mut Ranges, layer: &str, output: &Tensor) {
+    let (low, high) = ranges.entry(layer.into()).or_insert((f64::INFINITY, f64::NEG_INFINITY));
+    *low = low.min(output.min().double_value(&[]));
+    *high = high.max(output.max().double_value(&[]));
 }
