@@ -4,12 +4,15 @@
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Once;
 use std::{fs, io};
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use super::preprocess::Preprocess;
+use super::recipe::{Timm, Transformers};
 use super::{Answer, hub, top_class};
 use crate::error::{Error, Result};
 use crate::terminal;
@@ -26,82 +29,45 @@ pub(crate) struct Card {
 #[derive(Default, Deserialize)]
 struct ModelConfig {
     pretrained_cfg: Option<Timm>,
+    /// Early timm configs have it, with their other settings, at the top level.
+    #[serde(default)]
+    input_size: Value,
+    #[serde(default)]
+    model_type: Value,
     #[serde(default)]
     id2label: BTreeMap<usize, String>,
     #[serde(default)]
     label_names: Vec<String>,
 }
 
-#[derive(Deserialize)]
-struct Timm {
-    input_size: Option<[u32; 3]>,
-    crop_pct: Option<f64>,
-    interpolation: Option<String>,
-    mean: Option<[f32; 3]>,
-    std: Option<[f32; 3]>,
-}
-
-#[derive(Deserialize)]
-struct Transformers {
-    size: Option<Size>,
-    crop_pct: Option<f64>,
-    /// Pillow's number for the filter; 2 is bilinear.
-    resample: Option<u8>,
-    image_mean: Option<[f32; 3]>,
-    image_std: Option<[f32; 3]>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Size {
-    Side(u32),
-    Named {
-        #[serde(alias = "height")]
-        shortest_edge: u32,
-    },
-}
-
 impl Card {
     /// Reads the files in the folder of `model`, and takes the default for what they do not say.
+    /// Warns of what they say and the pipeline does not follow.
     pub(super) fn beside(model: &Path) -> Result<Self> {
         let name = "config.json";
         let mut file = if model.is_dir() { model.join(name) } else { model.with_file_name(name) };
+        let processor = file.with_file_name("preprocessor_config.json");
         let config: ModelConfig = read(&file)?.unwrap_or_default();
         let mut labels = config.id2label;
         labels.extend(config.label_names.into_iter().enumerate());
 
-        let usual = Preprocess::default();
+        let mut warnings = Vec::new();
         let preprocess = if let Some(timm) = config.pretrained_cfg {
-            Preprocess {
-                size: timm.input_size.map_or(usual.size, |[_, height, _]| height),
-                crop: timm.crop_pct.unwrap_or(usual.crop),
-                bicubic: timm.interpolation.as_deref() != Some("bilinear"),
-                mean: timm.mean.unwrap_or(usual.mean),
-                std: timm.std.unwrap_or(usual.std),
+            timm.preprocess(&mut warnings)
+        } else if let Some(transformers) = read::<Transformers>(&processor)? {
+            file = processor;
+            transformers.preprocess(config.model_type.as_str(), &mut warnings)
+        } else {
+            if config.input_size.is_array() {
+                warnings.push("settings outside pretrained_cfg are not followed".into());
             }
-        } else {
-            file.set_file_name("preprocessor_config.json");
-            read(&file)?.map_or(usual.clone(), |config: Transformers| Preprocess {
-                size: match config.size {
-                    Some(Size::Side(side) | Size::Named { shortest_edge: side }) => side,
-                    None => usual.size,
-                },
-                crop: config.crop_pct.unwrap_or(1.0),
-                bicubic: config.resample != Some(2),
-                mean: config.image_mean.unwrap_or(usual.mean),
-                std: config.image_std.unwrap_or(usual.std),
-            })
+            Preprocess::default()
         };
-        let fault = if !(1..=4096).contains(&preprocess.size) {
-            "the image size must be from 1 to 4096"
-        } else if !(0.25..=1.0).contains(&preprocess.crop) {
-            "crop_pct must be from 0.25 to 1"
-        } else if preprocess.std.iter().any(|&std| std <= 0.0) {
-            "each standard deviation must be positive"
-        } else {
-            return Ok(Self { preprocess, labels, imagenet_labels: OnceCell::new() });
-        };
-        Err(Error::file(file, fault))
+        preprocess.check().map_err(|why| Error::file(&file, why))?;
+        // `bench` loads its model once for each policy.
+        static WARNED: Once = Once::new();
+        WARNED.call_once(|| warnings.iter().for_each(|why| terminal::warn(Error::file(&file, why))));
+        Ok(Self { preprocess, labels, imagenet_labels: OnceCell::new() })
     }
 
     /// Reads the answer from the probabilities of one image's classes, of which there is at least one.

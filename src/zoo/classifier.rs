@@ -127,8 +127,8 @@ pub(super) struct Benchmark {
 impl Benchmark {
     pub(super) fn new(choice: &Choice, config: Config, batch: u32) -> Result<Self> {
         let classifier = Classifier::load(choice)?.guard_with(Some(config))?;
-        let side = i64::from(classifier.card.preprocess.size);
-        let shape = [batch.into(), 3, side, side];
+        let [height, width] = classifier.card.preprocess.size.map(i64::from);
+        let shape = [batch.into(), 3, height, width];
         let input = Tensor::f_randn(shape, (classifier.kind, classifier.device))?;
         let Subject::Guarded(model) = classifier.subject else { unreachable!("it got a guard") };
         Ok(Self { model, input })

@@ -4,6 +4,7 @@ mod card;
 #[cfg(feature = "torch")]
 mod classifier;
 mod download;
+mod framing;
 pub mod hub;
 #[cfg(feature = "torch")]
 mod load;
@@ -12,6 +13,7 @@ pub(crate) mod onnx;
 #[cfg(feature = "torch")]
 pub mod photos;
 mod preprocess;
+mod recipe;
 #[cfg(feature = "torch")]
 mod resnet;
 

@@ -107,14 +107,15 @@ impl Feeder {
             return Err(refuse("its input holds neither floats nor bytes"));
         }
         let mut card = Card::beside(model)?;
-        match sides {
-            [None, None] => {}
-            [Some(side @ 1..=4096), other] | [other @ None, Some(side @ 1..=4096)]
-                if other.is_none_or(|other| other == side) =>
-            {
-                card.preprocess.size = side as u32;
-            }
-            _ => return Err(refuse("its images are not squares of 1 to 4096 pixels a side")),
+        if sides.iter().flatten().any(|side| !(1..=4096).contains(side)) {
+            return Err(refuse("its images do not have 1 to 4096 pixels a side"));
+        }
+        let [height, width] = card.preprocess.size;
+        match sides.map(|side| side.map(|side| side as u32)) {
+            [Some(height), Some(width)] => card.preprocess.set_size([height, width]),
+            [Some(side), None] if side != height => card.preprocess.set_size([side; 2]),
+            [None, Some(side)] if side != width => card.preprocess.set_size([side; 2]),
+            _ => {}
         }
         let (input, output) = (name.clone(), output.name.clone());
         Ok(Self { card, input, output, dtype: *dtype, channels_last, batch })
@@ -128,7 +129,8 @@ impl Feeder {
 
     /// A black image of the right size.
     pub fn blank(&self) -> RgbImage {
-        RgbImage::new(self.card.preprocess.size, self.card.preprocess.size)
+        let [height, width] = self.card.preprocess.size;
+        RgbImage::new(width, height)
     }
 
     /// One row of scores for each image.
@@ -161,8 +163,8 @@ impl Feeder {
     /// A model that takes bytes gets the pixels as they are.
     fn input(&self, images: &[RgbImage], batch: usize) -> Result<Input> {
         let preprocess = &self.card.preprocess;
-        let side = preprocess.size as usize;
-        let area = side * side;
+        let [height, width] = preprocess.size.map(|side| side as usize);
+        let area = height * width;
         let value = |image: &RgbImage, at: usize| {
             let (pixel, channel) =
                 if self.channels_last { (at / 3, at % 3) } else { (at % area, at / area) };
@@ -172,7 +174,7 @@ impl Feeder {
         };
         let values = images.iter().flat_map(|image| (0..3 * area).map(move |at| value(image, at)));
         let shape =
-            if self.channels_last { [batch, side, side, 3] } else { [batch, 3, side, side] };
+            if self.channels_last { [batch, height, width, 3] } else { [batch, 3, height, width] };
         Input::new(self.dtype, shape.into(), values)
     }
 }
@@ -232,8 +234,8 @@ impl Classify for Classifier {
     }
 
     fn classify(&self, image: &Path) -> Result<Answer> {
-        let square = self.feeder.card.preprocess.square(image)?;
-        let rows = self.feeder.scores(&[square], |inputs, outputs| match &self.subject {
+        let pixels = self.feeder.card.preprocess.image(image)?;
+        let rows = self.feeder.scores(&[pixels], |inputs, outputs| match &self.subject {
             Subject::Plain(engine) => engine.run(inputs, outputs),
             Subject::Guarded(session) => session.run(inputs, outputs),
         })?;
@@ -254,7 +256,7 @@ pub(super) struct Benchmark {
 impl Benchmark {
     pub fn new(choice: &Choice, config: Config, batch: u32) -> Result<Self> {
         let session = Session::with_options(check(choice)?, &quiet(), config)?;
-        let side = Card::beside(&choice.model)?.preprocess.size as usize;
+        let [height, width] = Card::beside(&choice.model)?.preprocess.size;
         let (batch, mut random, mut inputs) =
             (batch as usize, ChaCha8Rng::seed_from_u64(0), Vec::new());
         for Port { dtype, shape, .. } in session.inputs() {
@@ -269,7 +271,9 @@ impl Benchmark {
                 (Axis::Fixed(size), ..) => *size,
                 (_, 0, _) => batch,
                 (_, 1, 4) if shape[3] != Axis::Fixed(3) => 3,
-                (_, _, 4) => side,
+                (_, 1, 4) => height as usize,
+                (_, 2, 4) if shape[3] != Axis::Fixed(3) => height as usize,
+                (_, _, 4) => width as usize,
                 _ => SEQUENCE,
             };
             let value = || if is_float(*dtype) { random.sample(StandardNormal) } else { 1.0 };

@@ -1,5 +1,5 @@
-//! From an image file to a model's input: resized, centre-cropped and normalised as timm does it
-//! with Pillow.
+//! From an image file to a model's input: resized, cropped or padded, and normalised, with the
+//! filters of Pillow.
 
 use std::fs::File;
 use std::io::BufReader;
@@ -9,15 +9,15 @@ use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, Limits, RgbImag
 #[cfg(feature = "torch")]
 use tch::{Kind, TchError, Tensor};
 
+use super::framing::{Framing, Overlap, Resize};
 use crate::error::{Error, Result};
 
 /// How a model wants its images.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Preprocess {
-    /// The side of the square that the model sees.
-    pub(super) size: u32,
-    /// That side as a fraction of the resized image's shorter side.
-    pub(super) crop: f64,
+    /// The height and width that the model sees.
+    pub(super) size: [u32; 2],
+    pub(super) resize: Resize,
     /// Bicubic interpolation, or else bilinear.
     pub(super) bicubic: bool,
     pub(super) mean: [f32; 3],
@@ -28,39 +28,91 @@ pub struct Preprocess {
 impl Default for Preprocess {
     fn default() -> Self {
         let (mean, std) = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]);
-        Self { size: 224, crop: 0.95, bicubic: true, mean, std }
+        Self { size: [224; 2], resize: Resize::Center(Self::USUAL_CROP), bicubic: true, mean, std }
     }
 }
 
 impl Preprocess {
-    /// The height and width of the middle part of an image that is kept, and those that it is
-    /// resized to.
-    fn sizes(&self, image: &RgbImage) -> [[i64; 2]; 2] {
-        // Enlarging all of a very thin image would take gigabytes, nearly all cropped away.
-        const MAX_ASPECT: i64 = 32;
-        let short = i64::from(image.height().min(image.width()));
-        let kept =
-            [image.height(), image.width()].map(|side| i64::from(side).min(short * MAX_ASPECT));
-        let target = (f64::from(self.size) / self.crop) as i64;
-        [kept, kept.map(|side| side * target / short)]
+    pub(super) const USUAL_CROP: f64 = 0.95;
+
+    /// The text that stands for these settings in a campaign's hash of its data. A stored campaign
+    /// resumes only if it gets the same text, so this must not change while the pixels do not.
+    pub(crate) fn identity(&self) -> String {
+        let Self { size, resize, bicubic, mean, std } = self;
+        let geometry = match *resize {
+            Resize::Center(crop) if size[0] == size[1] => format!("{}, crop: {crop:?}", size[0]),
+            Resize::Center(crop) => format!("{size:?}, crop: {crop:?}"),
+            Resize::Squash(crop) => format!("{size:?}, squash: {crop:?}"),
+            Resize::Border(crop) => format!("{size:?}, border: {crop:?}"),
+            Resize::ShorterSide(side) => format!("{size:?}, shorter side: {side}"),
+            Resize::Exactly(sides) => format!("{size:?}, resized: {sides:?}"),
+        };
+        format!(
+            "Preprocess {{ size: {geometry}, bicubic: {bicubic}, mean: {mean:?}, std: {std:?} }}"
+        )
     }
 
-    /// The square that the model sees, made without libtorch.
-    #[cfg(feature = "onnx")]
-    pub(crate) fn square(&self, path: &Path) -> Result<RgbImage> {
+    /// Says what is wrong with settings that no image can be made to.
+    pub(super) fn check(&self) -> Result<(), &'static str> {
+        let (resized, crop) = match self.resize {
+            Resize::Center(crop) | Resize::Squash(crop) | Resize::Border(crop) => (self.size, crop),
+            Resize::ShorterSide(side) => ([side; 2], 1.0),
+            Resize::Exactly(sides) => (sides, 1.0),
+        };
+        if !self.size.iter().chain(&resized).all(|side| (1..=4096).contains(side)) {
+            Err("the image size must be from 1 to 4096")
+        } else if (0..2).any(|axis| resized[axis] > 4 * self.size[axis]) {
+            Err("crop_size must be at least a quarter of size")
+        } else if !(0.25..=2.0).contains(&crop) {
+            Err("crop_pct must be from 0.25 to 2")
+        } else if !self.std.iter().all(|&std| std > 0.0 && std.is_finite()) {
+            Err("each standard deviation, and rescale_factor, must be positive")
+        } else {
+            Ok(())
+        }
+    }
+
+    fn read(&self, path: &Path) -> Result<(RgbImage, Framing)> {
+        let image = decode(path)?;
+        let (width, height) = image.dimensions();
+        let framing = self.resize.frame([height, width], self.size).ok_or_else(|| {
+            let why = "is too long to be squashed to the model's size; crop it";
+            Error::file(path, format_args!("an image of {width} by {height} pixels {why}"))
+        })?;
+        Ok((image, framing))
+    }
+
+    /// The colour of what a resized image leaves uncovered.
+    fn padding(&self) -> [u8; 3] {
+        match self.resize {
+            Resize::Border(_) => self.mean.map(|mean| (255.0 * mean).round_ties_even() as u8),
+            _ => [0; 3],
+        }
+    }
+}
+
+#[cfg(feature = "onnx")]
+impl Preprocess {
+    /// Makes images of a size that the model's file fixes, showing as much of each as before.
+    pub(super) fn set_size(&mut self, size: [u32; 2]) {
+        self.resize = self.resize.scaled(self.size, size);
+        self.size = size;
+    }
+
+    /// The pixels that the model sees, made without libtorch.
+    pub(crate) fn image(&self, path: &Path) -> Result<RgbImage> {
         use image::imageops::{self, FilterType};
 
-        let middle = |image: &RgbImage, [height, width]: [i64; 2]| {
-            let left = margin(i64::from(image.width()) - width) as u32;
-            let top = margin(i64::from(image.height()) - height) as u32;
-            imageops::crop_imm(image, left, top, width as u32, height as u32).to_image()
+        let part = |image: &RgbImage, [rows, columns]: [Overlap; 2]| {
+            imageops::crop_imm(image, columns.from, rows.from, columns.len, rows.len).to_image()
         };
-        let image = decode(path)?;
-        let [kept, [height, width]] = self.sizes(&image);
+        let (image, Framing { kept, resized: [height, width], seen }) = self.read(path)?;
         // These are the filters that Pillow calls bicubic and bilinear.
         let filter = if self.bicubic { FilterType::CatmullRom } else { FilterType::Triangle };
-        let resized = imageops::resize(&middle(&image, kept), width as u32, height as u32, filter);
-        Ok(middle(&resized, [self.size.into(); 2]))
+        let resized = imageops::resize(&part(&image, kept), width, height, filter);
+        let mut input = RgbImage::from_pixel(self.size[1], self.size[0], self.padding().into());
+        imageops::replace(&mut input, &part(&resized, seen), seen[1].to.into(), seen[0].to.into());
+        Ok(input)
     }
 }
 
@@ -73,27 +125,36 @@ impl Preprocess {
 
     /// The same before it is normalised: bytes, which take a quarter of the memory.
     pub(crate) fn pixels(&self, path: &Path) -> Result<Tensor> {
-        let image = decode(path)?;
-        self.crop(&image).map_err(|error| Error::file(path, Error::from(error)))
+        let (image, framing) = self.read(path)?;
+        self.crop(&image, &framing).map_err(|error| Error::file(path, Error::from(error)))
     }
 
     /// The pixels of a black image.
     pub(crate) fn blank(&self) -> Result<Tensor, TchError> {
-        Tensor::f_zeros([1, 3, self.size.into(), self.size.into()], (Kind::Uint8, tch::Device::Cpu))
+        let [height, width] = self.size.map(i64::from);
+        Tensor::f_zeros([1, 3, height, width], (Kind::Uint8, tch::Device::Cpu))
     }
 
-    fn crop(&self, image: &RgbImage) -> Result<Tensor, TchError> {
-        let [kept, sides] = self.sizes(image);
+    fn crop(&self, image: &RgbImage, framing: &Framing) -> Result<Tensor, TchError> {
+        let part = |image: &Tensor, [rows, columns]: [Overlap; 2], start: fn(Overlap) -> u32| {
+            let image = image.f_narrow(2, start(rows).into(), rows.len.into())?;
+            image.f_narrow(3, start(columns).into(), columns.len.into())
+        };
+        let sides = framing.resized.map(i64::from);
         let shape = [1, image.height().into(), image.width().into(), 3];
         let pixels = Tensor::f_from_data_size(image, &shape, Kind::Uint8)?;
-        let pixels = centre(&pixels.f_permute([0, 3, 1, 2])?, kept)?;
+        let pixels = part(&pixels.f_permute([0, 3, 1, 2])?, framing.kept, |axis| axis.from)?;
         // On bytes, and with antialiasing, torch's filters are Pillow's.
         let resized = if self.bicubic {
             pixels.f_internal_upsample_bicubic2d_aa(sides, false, None, None)?
         } else {
             pixels.f_internal_upsample_bilinear2d_aa(sides, false, None, None)?
         };
-        centre(&resized, [self.size.into(); 2])?.f_contiguous()
+        let mut input = self.blank()?;
+        input.f_copy_(&Tensor::f_from_slice(&self.padding())?.f_view([1, 3, 1, 1])?)?;
+        let seen = part(&resized, framing.seen, |axis| axis.from)?;
+        part(&input, framing.seen, |axis| axis.to)?.f_copy_(&seen)?;
+        Ok(input)
     }
 
     pub(crate) fn normalise(&self, pixels: &Tensor) -> Result<Tensor, TchError> {
@@ -106,21 +167,6 @@ impl Preprocess {
             .f_sub(&per_channel(&self.mean)?)?
             .f_div(&per_channel(&self.std)?)
     }
-}
-
-/// What is cut from one side of an image, rounded as torchvision rounds it.
-fn margin(spare: i64) -> i64 {
-    (spare as f64 / 2.0).round_ties_even() as i64
-}
-
-#[cfg(feature = "torch")]
-fn centre(image: &Tensor, [height, width]: [i64; 2]) -> Result<Tensor, TchError> {
-    let (.., full_height, full_width) = image.size4()?;
-    image.f_narrow(2, margin(full_height - height), height)?.f_narrow(
-        3,
-        margin(full_width - width),
-        width,
-    )
 }
 
 /// Reads only an image's header, to refuse a wrong file before any long work.

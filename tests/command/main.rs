@@ -13,6 +13,8 @@ mod images;
 mod models;
 #[cfg(feature = "onnx")]
 mod onnx;
+#[cfg(any(feature = "onnx", feature = "torch"))]
+mod pipelines;
 mod python;
 mod report;
 

@@ -90,7 +90,7 @@ pub(super) fn decode<Pixels, Batch>(
     join: impl Fn(Vec<Pixels>) -> Result<Batch>,
 ) -> Result<(Vec<Batch>, AnswerKey)> {
     let (mut batches, mut key, mut waiting) = (Vec::new(), AnswerKey::default(), Vec::new());
-    let mut hash = Sha256::new_with_prefix(format!("{preprocess:?}"));
+    let mut hash = Sha256::new_with_prefix(preprocess.identity());
     let bar = output::progress("decoding", files.len() as u64);
     for (file, label) in bar.wrap_iter(files.into_iter()) {
         // The file and not its pixels, which another processor may round differently.

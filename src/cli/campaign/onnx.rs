@@ -33,7 +33,7 @@ impl Images {
         let count = feeder.scores(&[feeder.blank()], |x, names| engine.run(x, names))?[0].len();
         let files = images::choose(settings, &data, &Classes::new(count, &feeder.card.labels))?;
         let preprocess = &feeder.card.preprocess;
-        let read = |file: &Path| preprocess.square(file);
+        let read = |file: &Path| preprocess.image(file);
         let (batches, key) =
             images::decode(settings, files, preprocess, &mut description, read, Ok)?;
         Ok(Self { feeder, engine, batches, key, description })
