@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use zip::read::{ArchiveOffset, Config};
 use zip::{CompressionMethod, ZipArchive};
 
 use super::format::Unreadable;
@@ -78,7 +79,10 @@ fn pickled(
 fn entries(input: &Input) -> Result<Vec<(String, Storage)>, Unreadable> {
     let damaged = |error| format!("the zip archive is damaged: {error}");
     check_directory(input)?;
-    let mut archive = ZipArchive::new(input.stream()).map_err(damaged)?;
+    // Left to guess where the archive starts, `zip` is misled by the zip64 records that torch writes
+    // even in small files, whenever the directory's first entry is as long as they are.
+    let config = Config { archive_offset: ArchiveOffset::Known(0) };
+    let mut archive = ZipArchive::with_config(config, input.stream()).map_err(damaged)?;
     let mut entries = Vec::new();
     for number in 0..archive.len() {
         let entry = archive.by_index_raw(number).map_err(damaged)?;
@@ -96,7 +100,8 @@ fn entries(input: &Input) -> Result<Vec<(String, Storage)>, Unreadable> {
                 entry.compressed_size(),
             )));
         }
-        let start = entry.data_start();
+        // Opening an entry finds its start. Were it unknown, the entry would not fit.
+        let start = entry.data_start().unwrap_or(u64::MAX);
         let end = start.saturating_add(entry.size());
         if end > input.len() as u64 || entry.size() != entry.compressed_size() {
             let (name, len) = (brief(&name), input.len());
