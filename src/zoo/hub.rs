@@ -1,5 +1,8 @@
 //! Files from the Hugging Face hub, in the cache that its Python client uses, so that neither
 //! downloads what the other already has. A cached file is used without asking the hub.
+//!
+//! The `hf-hub` crate cannot do this job. Its 1.0 needs tokio and reqwest, and its 0.5 has no way to
+//! set certificates or a timeout, and fails behind a mirror that redirects to another host.
 
 use std::fs;
 use std::path::PathBuf;
@@ -8,7 +11,7 @@ use ureq::http::{HeaderMap, header};
 use ureq::typestate::WithoutBody;
 use ureq::{Agent, RequestBuilder};
 
-use super::download::{self, failed, path_variable, variable};
+use super::download::{self, Retries, failed, path_variable, variable};
 use crate::error::Result;
 
 fn home() -> Result<PathBuf> {
@@ -55,7 +58,8 @@ pub fn fetch(repository: &str, name: &str) -> Result<PathBuf> {
         return Err(failed(&url, "HF_HUB_OFFLINE is set"));
     }
     let agent = download::agent();
-    let headers = describe(&agent, &url)?;
+    let label = format!("{repository}/{name}");
+    let headers = describe(&agent, &url, &label)?;
     let hash = |header: &str, digits: usize| {
         let value = headers.get(header)?.to_str().ok()?.trim_matches('"');
         (value.len() == digits && value.bytes().all(|c| c.is_ascii_hexdigit())).then_some(value)
@@ -65,22 +69,31 @@ pub fn fetch(repository: &str, name: &str) -> Result<PathBuf> {
     // A large file's tag is its SHA-256.
     let sha256 = hash("x-linked-etag", 64).or_else(|| hash("etag", 64));
 
-    let response = authorized(agent.get(&url)).call().map_err(|error| failed(&url, error))?;
-    let label = format!("{repository}/{name}");
-    let file = download::receive(&url, response, sha256, &label, &snapshot(commit))?;
-    let path = snapshot(commit).join(name);
-    download::keep(file, &path)?;
+    let request = || authorized(agent.get(&url));
+    download::receive(Retries::new(&url, &label), request, sha256, &snapshot(commit), name)?;
     download::store(&folder.join("refs"), "main", commit.as_bytes())?;
-    Ok(path)
+    Ok(snapshot(commit).join(name))
 }
 
-/// The hub's own headers for a file. The storage server to which it redirects has none of them.
-fn describe(agent: &Agent, url: &str) -> Result<HeaderMap> {
-    let head = |redirects| {
-        let request = authorized(agent.head(url)).config().max_redirects(redirects).build();
-        request.call().map(|response| response.into_parts().0.headers).map_err(|e| failed(url, e))
-    };
-    let headers = head(0)?;
-    // A mirror may redirect before it answers.
-    if headers.contains_key("x-repo-commit") { Ok(headers) } else { head(5) }
+/// The hub's own headers for a file. A mirror may redirect to the hub, and the hub to its storage,
+/// and neither of those has them.
+fn describe(agent: &Agent, url: &str, label: &str) -> Result<HeaderMap> {
+    let (mut retries, mut redirects) = (Retries::new(url, label), 0);
+    while redirects <= agent.config().max_redirects() {
+        // Each request goes one redirect further, so that ureq decides where the token may go.
+        let request = authorized(agent.head(url)).config().max_redirects(redirects);
+        match request.max_redirects_will_error(false).build().call() {
+            Ok(response) => {
+                let (head, _) = response.into_parts();
+                if head.headers.contains_key("x-repo-commit") || !head.status.is_redirection() {
+                    return Ok(head.headers);
+                }
+                redirects += 1;
+            }
+            Err(error) if download::reached_server(&error) => retries.wait(&error)?,
+            // A machine that is offline should say so at once.
+            Err(error) => return Err(failed(url, error)),
+        }
+    }
+    Err(failed(url, "too many redirects"))
 }

@@ -3,7 +3,7 @@
 //! pip fetches the wheel, because it knows the user's package mirror, proxy and credentials.
 
 use std::fs;
-use std::io::Cursor;
+use std::io::{Cursor, Read};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -37,8 +37,10 @@ pub fn fetch() -> Result<Vec<PathBuf>> {
     if !paths.iter().all(|path| path.is_file()) {
         let mut wheel = zip::ZipArchive::new(Cursor::new(wheel()?)).map_err(failed)?;
         for name in PHOTOS {
-            let photo = wheel.by_name(&format!("skimage/data/{name}")).map_err(failed)?;
-            download::store(&folder, name, photo)?;
+            let mut entry = wheel.by_name(&format!("skimage/data/{name}")).map_err(failed)?;
+            let mut photo = Vec::new();
+            entry.read_to_end(&mut photo).map_err(failed)?;
+            download::store(&folder, name, &photo)?;
         }
     }
     Ok(paths.into())

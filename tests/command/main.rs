@@ -9,11 +9,13 @@ mod emulator;
 mod hub;
 #[cfg(feature = "torch")]
 mod images;
+#[cfg(feature = "models")]
+mod mirror;
 #[cfg(feature = "torch")]
 mod models;
 #[cfg(feature = "onnx")]
 mod onnx;
-#[cfg(any(feature = "onnx", feature = "torch"))]
+#[cfg(feature = "models")]
 mod pipelines;
 mod python;
 mod report;
