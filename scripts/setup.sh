@@ -9,6 +9,8 @@ export LOCAL_KERNELS=kernels-community/quantization-bitsandbytes=/dev/null
 # The release that the tch in Cargo.toml was generated from.
 TORCH_VERSION=2.11.0
 TORCHVISION_VERSION=0.26.0
+# The tests start no other: see CHECKED_RAY in python/tests/conftest.py.
+RAY_VERSION=2.61.0
 # ONNX Runtime otherwise reports its use over the network.
 export ORT_DISABLE_TELEMETRY=1
 
@@ -43,10 +45,14 @@ need_python_packages() {
 # What the tests import besides torch: Python's, and the scripts with which Rust's make their files.
 need_test_packages() {
     need_python_packages pytest:pytest numpy:numpy "torchvision:torchvision==$TORCHVISION_VERSION" \
-        PIL:pillow safetensors:safetensors timm:timm transformers:transformers ray:ray \
+        PIL:pillow safetensors:safetensors timm:timm transformers:transformers \
         gguf:gguf onnx:onnx onnxruntime:onnxruntime peft:peft accelerate:accelerate \
         torchao:torchao optimum.quanto:optimum-quanto bitsandbytes:bitsandbytes \
-        prometheus_client:prometheus-client
+        prometheus_client:prometheus-client "ray:ray==$RAY_VERSION"
+    "$PYTHON" -c 'import importlib.metadata, sys
+sys.exit(importlib.metadata.version("ray") != sys.argv[1])' "$RAY_VERSION" && return
+    say "Installing ray==$RAY_VERSION from PyPI into .deps/venv, in the place of another version"
+    "$PYTHON" -m pip install --quiet "ray==$RAY_VERSION" >&2 || fail "cannot install Ray $RAY_VERSION"
 }
 
 # Prints the folder of a Python package, if it is installed, without importing it.

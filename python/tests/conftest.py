@@ -10,6 +10,13 @@ from support import Net
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # On some processors, importing bitsandbytes (as peft does) would fetch native code from the Hub.
 os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={os.devnull}"
+# Ray then listens on the loopback address only. It reads this when it is first imported.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+
+# `local_ray` keeps Ray off the network through details of this version's source. Before changing
+# it, and RAY_VERSION in scripts/setup.sh, search the new source for 169.254.169.254,
+# metadata.google.internal and report_usage_data, and check that the fixture avoids every use.
+CHECKED_RAY = "2.61.0"
 
 
 def pytest_runtest_setup(item):
@@ -35,6 +42,13 @@ def x():
 @pytest.fixture
 def local_ray(monkeypatch, tmp_path_factory):
     """A real Ray that keeps to this machine."""
+    ray = pytest.importorskip("ray")
+    if ray.__version__ != CHECKED_RAY:
+        pytest.fail(
+            f"Ray {ray.__version__} was not started, since it may call cloud metadata addresses or "
+            f"report its use. Install ray=={CHECKED_RAY}, which has been checked",
+            pytrace=False,
+        )
     # One for all tests: a process makes Ray's token once, and each later cluster looks for it here.
     home = tmp_path_factory.getbasetemp() / "home"
     home.mkdir(exist_ok=True)
@@ -42,9 +56,8 @@ def local_ray(monkeypatch, tmp_path_factory):
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     environment = {
         "HOME": str(home),
+        # A cluster that `ray start` began would still report that this is off; `ray.init` does not.
         "RAY_USAGE_STATS_ENABLED": "0",
-        # It then listens on the loopback address only.
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         # Its workers would otherwise starve on a busy machine.
         "RAY_worker_niceness": "0",
         # They find the tests' model, and the package, where this process does.
@@ -52,7 +65,13 @@ def local_ray(monkeypatch, tmp_path_factory):
     }
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
-    ray = pytest.importorskip("ray")
-    ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=100_000_000)
+    ray.init(
+        "local",
+        num_cpus=2,
+        # Ray takes any /dev/accel* for a TPU, and asks Google's metadata service about it.
+        resources={"TPU": 0},
+        include_dashboard=False,
+        object_store_memory=100_000_000,
+    )
     yield
     ray.shutdown()

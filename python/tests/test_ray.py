@@ -1,9 +1,20 @@
-"""How a job for GPUs reaches a Ray worker, as far as that can be tested without one."""
+"""What can be tested of Ray without starting it."""
+
+import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from bitmend._campaign import Job
+
+
+def test_an_unchecked_version_of_ray_is_not_started(request, monkeypatch):
+    ray = Mock(__version__="2.999.0")
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    with pytest.raises(pytest.fail.Exception, match=r"Ray 2\.999\.0 was not started.*ray=="):
+        request.getfixturevalue("local_ray")
+    ray.init.assert_not_called()
 
 
 @pytest.mark.parametrize(
