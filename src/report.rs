@@ -10,7 +10,7 @@ use serde::Serialize;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::region::Region;
-use crate::text::printable;
+use crate::text::{first_few, printable};
 
 /// What one scan found and did.
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -137,12 +137,7 @@ impl fmt::Display for Damage {
 
 /// The first few ranges, and the number of the others.
 pub(crate) fn list_damage(damaged: &[Damage]) -> String {
-    const SHOWN: usize = 8;
-    let shown = damaged.iter().take(SHOWN).map(Damage::to_string).collect::<Vec<_>>().join(", ");
-    match damaged.len().saturating_sub(SHOWN) {
-        0 => shown,
-        more => format!("{shown} and {more} more"),
-    }
+    first_few(damaged.iter())
 }
 
 /// Totals over the guard's life. Resealing keeps them.

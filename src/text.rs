@@ -1,4 +1,13 @@
-//! Makes users' text safe to show.
+//! Users' text: reading it, and making it safe and short enough to show.
+
+/// A file's text, in the encoding that its mark names, or else UTF-8, or else Excel's usual one.
+#[cfg(all(feature = "cli", feature = "models"))]
+pub(crate) fn read(file: &std::path::Path) -> std::io::Result<String> {
+    use encoding_rs::{UTF_8, WINDOWS_1252};
+    let bytes = std::fs::read(file)?;
+    let unmarked = if str::from_utf8(&bytes).is_ok() { UTF_8 } else { WINDOWS_1252 };
+    Ok(unmarked.decode(&bytes).0.into_owned())
+}
 
 /// Escapes control characters and direction overrides, so that a name from a file or a command
 /// line can neither break a message into lines nor drive the terminal.
@@ -36,9 +45,23 @@ pub(crate) fn counted(count: impl std::fmt::Display, noun: &str) -> String {
     format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
 }
 
+/// The first eight items, and the number of the others: `a, b, … h and 3 more`.
+pub(crate) fn first_few(items: impl ExactSizeIterator<Item: std::fmt::Display>) -> String {
+    const SHOWN: usize = 8;
+    let more = items.len().saturating_sub(SHOWN);
+    let shown = items.take(SHOWN).map(|item| item.to_string()).collect::<Vec<_>>().join(", ");
+    if more == 0 { shown } else { format!("{shown} and {more} more") }
+}
+
 #[cfg(test)]
 mod tests {
-    use super::printable;
+    use super::{first_few, printable};
+
+    #[test]
+    fn a_long_list_is_cut_after_eight() {
+        assert_eq!(first_few(1..9), "1, 2, 3, 4, 5, 6, 7, 8");
+        assert_eq!(first_few(1..10), "1, 2, 3, 4, 5, 6, 7, 8 and 1 more");
+    }
 
     #[test]
     fn escapes_only_what_a_terminal_would_obey() {

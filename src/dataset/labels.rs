@@ -4,22 +4,14 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use encoding_rs::{UTF_8, WINDOWS_1252};
-
 use crate::error::{Error, Result};
+use crate::text;
 
 const FILE_COLUMNS: [&str; 8] =
     ["file", "filename", "filepath", "path", "image", "imagename", "imagepath", "imageid"];
 const LABEL_COLUMNS: [&str; 6] = ["label", "labels", "class", "classid", "classindex", "target"];
 /// The WordNet IDs of ImageNet's thousand classes, in the order of their numbers.
 const SYNSETS: &str = include_str!("synsets.txt");
-
-/// A text file in the encoding that its mark names, or else UTF-8, or else Excel's usual one.
-pub(crate) fn read_text(file: &Path) -> Result<String> {
-    let bytes = std::fs::read(file).map_err(|error| Error::file(file, error))?;
-    let unmarked = if std::str::from_utf8(&bytes).is_ok() { UTF_8 } else { WINDOWS_1252 };
-    Ok(unmarked.decode(&bytes).0.into_owned())
-}
 
 pub(crate) struct Row {
     pub line: u64,
@@ -29,7 +21,8 @@ pub(crate) struct Row {
 }
 
 pub(crate) fn read_rows(file: &Path) -> Result<Vec<Row>> {
-    let text = read_text(file)?.replace("\r\n", "\n").replace('\r', "\n");
+    let text = text::read(file).map_err(|error| Error::file(file, error))?;
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let tables = b",;\t|".map(|delimiter| table(&text, delimiter));
     // Anything above the header is a title.
     let headed = tables.iter().find_map(|table| {

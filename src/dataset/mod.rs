@@ -9,8 +9,8 @@ use std::path::{Component, Path, PathBuf};
 use unicode_normalization::UnicodeNormalization;
 use walkdir::WalkDir;
 
+pub(crate) use self::labels::Classes;
 use self::labels::Row;
-pub(crate) use self::labels::{Classes, read_text};
 use crate::error::{Error, Result};
 use crate::terminal;
 use crate::text::counted;

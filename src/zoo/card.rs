@@ -3,9 +3,9 @@
 
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
+use std::io;
 use std::path::Path;
 use std::sync::Once;
-use std::{fs, io};
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -15,7 +15,7 @@ use super::preprocess::Preprocess;
 use super::recipe::{Timm, Transformers};
 use super::{Answer, hub, top_class};
 use crate::error::{Error, Result};
-use crate::terminal;
+use crate::{terminal, text};
 
 #[derive(Default)]
 pub(crate) struct Card {
@@ -66,7 +66,8 @@ impl Card {
         preprocess.check().map_err(|why| Error::file(&file, why))?;
         // `bench` loads its model once for each policy.
         static WARNED: Once = Once::new();
-        WARNED.call_once(|| warnings.iter().for_each(|why| terminal::warn(Error::file(&file, why))));
+        WARNED
+            .call_once(|| warnings.iter().for_each(|why| terminal::warn(Error::file(&file, why))));
         Ok(Self { preprocess, labels, imagenet_labels: OnceCell::new() })
     }
 
@@ -99,10 +100,10 @@ fn imagenet_labels() -> Result<BTreeMap<usize, String>> {
 
 /// `None` if there is no such file.
 fn read<T: DeserializeOwned>(file: &Path) -> Result<Option<T>> {
-    let bytes = match fs::read(file) {
+    let json = match text::read(file) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        bytes => bytes.map_err(|error| Error::file(file, error))?,
+        json => json.map_err(|error| Error::file(file, error))?,
     };
-    serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
+    serde_json::from_str(&json)
         .map_err(|error| Error::file(file, format_args!("not a model's config: {error}")))
 }

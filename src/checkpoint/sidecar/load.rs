@@ -14,7 +14,7 @@ use crate::error::{Cause, Error, IntegrityError, Result};
 use crate::region::Region;
 use crate::report::{Damage, Event, Report};
 use crate::stats::Float;
-use crate::text::{counted, printable};
+use crate::text::{counted, first_few, printable};
 
 /// What came of checking a model against a seal.
 pub(crate) struct Restored {
@@ -126,15 +126,12 @@ unsafe fn starts_like_weights(region: &Region) -> bool {
 
 /// The warning for these tensors, if there are any. `why` ends where "them" would follow.
 fn not_checked(regions: &[&Region], why: &str) -> Option<String> {
-    const SHOWN: usize = 8;
-    let mut names: Vec<String> = regions.iter().take(SHOWN).map(|r| r.name.clone()).collect();
-    names.extend((regions.len() > SHOWN).then(|| format!("and {} more", regions.len() - SHOWN)));
-    (!names.is_empty()).then(|| {
+    (!regions.is_empty()).then(|| {
         format!(
             "{} unchecked, and guarded as found, because {why} them: {}. Run `bitmend verify` on the \
              checkpoint, or seal one that is saved from the loaded model",
             counted(regions.len(), "tensor"),
-            names.join(", "),
+            first_few(regions.iter().map(|region| &region.name)),
         )
     })
 }

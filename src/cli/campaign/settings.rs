@@ -105,14 +105,14 @@ mod sources {
     use crate::campaign::manifest::Manifest;
     use crate::cli::model_args::ModelArgs;
     use crate::config::Backup;
-    use crate::dataset::read_text;
     use crate::error::{Error, Result};
+    use crate::text;
     use crate::zoo::is_built_in;
 
     impl Settings {
         /// Reads a TOML file whose keys are the flags. Its paths start from its own folder.
         pub fn read(file: &Path) -> Result<Self> {
-            let text = read_text(file)?;
+            let text = text::read(file).map_err(|error| Error::file(file, error))?;
             let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
                 let start = error.span().map_or(0, |span| span.start);
                 let line = 1 + text.bytes().take(start).filter(|&byte| byte == b'\n').count();

@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::guard::shard::Shard;
 use crate::log::Line;
 use crate::region::Region;
-use crate::text::{counted, printable};
+use crate::text::{counted, first_few, printable};
 
 pub(super) struct Source {
     pub path: PathBuf,
@@ -120,10 +120,8 @@ impl Source {
     }
 
     fn cannot_supply(&self, names: &[&String]) -> Option<String> {
-        const SHOWN: usize = 8;
-        let mut shown: Vec<String> = names.iter().take(SHOWN).map(|name| printable(name)).collect();
-        shown.extend((names.len() > SHOWN).then(|| format!("and {} more", names.len() - SHOWN)));
-        let (count, shown) = (counted(names.len(), "tensor"), shown.join(", "));
+        let count = counted(names.len(), "tensor");
+        let shown = first_few(names.iter().map(|name| printable(name)));
         let why = format!("this backup cannot supply {count}: {shown}; backup=True covers all");
         (!names.is_empty()).then(|| Error::file(&self.path, why).to_string())
     }
