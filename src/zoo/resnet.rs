@@ -28,7 +28,7 @@ pub(crate) struct Resnet {
 /// The stem, one residual block, the pooling or the head.
 #[derive(Debug)]
 pub(crate) enum Stage {
-    Stem(Unit),
+    Stem(Box<Unit>),
     Block { name: String, relu: String, units: Vec<Unit>, shortcut: Option<Box<Unit>> },
     Pool,
     Head(nn::Linear),
@@ -112,7 +112,7 @@ fn block(path: nn::Path, shapes: &[[i64; 4]], [from, to, stride]: [i64; 3]) -> S
 
 impl Resnet {
     pub(super) fn new(root: &nn::Path, architecture: Architecture, classes: i64) -> Self {
-        let stem = Stage::Stem(Unit::new(root / "conv1", root / "bn1", [3, 64, 7, 2]));
+        let stem = Stage::Stem(Box::new(Unit::new(root / "conv1", root / "bn1", [3, 64, 7, 2])));
         let (mut stages, mut from) = (vec![stem], 64);
         for (layer, count) in architecture.blocks.into_iter().enumerate() {
             let (name, width) = (format!("layer{}", layer + 1), 64 << layer);

@@ -143,7 +143,7 @@ impl Pass<'_> {
     /// `flips` has a list for each row of `x`.
     fn run(&self, stage: usize, x: &Tensor, flips: &[&[Flip]]) -> Result<Tensor, TchError> {
         let mut result = Ok(());
-        let mut strike = |layer: &str, call, output: &mut Tensor| {
+        let strike = |layer: &str, call, output: &mut Tensor| {
             for (flips, row) in flips.iter().zip(0..) {
                 for flip in flips.iter().filter(|flip| flip.call == call && flip.layer == layer) {
                     flip_bit(&output.f_get(row)?, flip)?;

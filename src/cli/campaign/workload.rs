@@ -216,9 +216,9 @@ impl Activations for Images {
             outputs.push(Output { layer: layer.into(), call, dtype, count: output.numel() });
         };
         let blank = self.input(&self.model.card.preprocess.blank()?)?;
-        catch(|| {
+        drop(catch(|| {
             Ok(resnet.stages.iter().fold(blank, |x, stage| stage.forward(&x, false, &mut note)))
-        })?;
+        })?);
         let groups = vec![Group { inputs: self.description.inputs as usize, outputs }];
         Ok(Outputs { groups, left_out: BTreeMap::new() })
     }
