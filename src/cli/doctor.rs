@@ -10,6 +10,14 @@ use crate::error::Result;
 use crate::machine::{self, CudaDevice, CudaSummary};
 use crate::{Config, DType, Guard, Region, inject};
 
+/// The protections that need Linux, each as what happens without it.
+const WITHOUT_LINUX: &[&str] = &[
+    "a repair to weights in a read-only mapping ends the process",
+    "the scrubber can end the process if a weight's memory is freed outside an update",
+    "a stuck page is not swapped in place, and on Arm the cache can hide a stuck cell",
+    "the copy that `backup` makes may stay in memory, and share its faults",
+];
+
 #[derive(clap::Args)]
 pub(super) struct Args {}
 
@@ -17,6 +25,8 @@ pub(super) struct Args {}
 struct Findings {
     version: &'static str,
     platform: String,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    limits: &'static [&'static str],
     cpu: Cpu,
     cuda: CudaSummary,
     /// `None` in a build without feature `torch`.
@@ -55,6 +65,7 @@ pub(super) fn run(_: Args, out: &Output) -> Result<Outcome> {
     let findings = Findings {
         version: env!("CARGO_PKG_VERSION"),
         platform: format!("{} {}", consts::OS, consts::ARCH),
+        limits: if cfg!(target_os = "linux") { &[] } else { WITHOUT_LINUX },
         cpu: Cpu {
             instruction_set: cpu.isa.to_string(),
             available: cpu.available.iter().map(ToString::to_string).collect(),
@@ -128,10 +139,13 @@ fn describe(device: &CudaDevice) -> String {
 }
 
 fn text(findings: &Findings) -> Table {
-    let Findings { version, platform, cpu, cuda, torch, self_test } = findings;
+    let Findings { version, platform, limits, cpu, cuda, torch, self_test } = findings;
     let known = |text: &Option<String>| text.clone().unwrap_or("unknown".into());
     let mut table = Table::default();
     table.row(["bitmend", &format!("{version} on {platform}")]);
+    for limit in *limits {
+        table.row(["without Linux", limit]);
+    }
     let sets = format!("{} (available: {})", cpu.instruction_set, cpu.available.join(", "));
     table.row(["instruction set", &sets]);
     table.row(["threads", &cpu.threads]);

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 /// Writes a cache line back and drops it, so that the next read comes from the memory itself.
+/// It does nothing but on x86-64, and on 64-bit Arm under Linux.
 ///
 /// # Safety
 ///
