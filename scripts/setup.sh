@@ -61,6 +61,13 @@ module_folder() {
 print(os.path.dirname(importlib.util.find_spec(sys.argv[1]).origin))' "$2" 2>/dev/null || true
 }
 
+site_packages() { "$1" -c 'import site; print(site.getsitepackages()[0])'; }
+
+# Copies into a folder the Python tests and all that they read, without the package's source.
+copy_tests() {
+    (cd "$ROOT" && cp -r --parents python/tests tests/scenarios.txt benches examples pyproject.toml "$1")
+}
+
 # Prints the major and minor version of the libtorch in a folder, if there is one.
 libtorch_version() {
     local headers=$1/include/torch
@@ -139,7 +146,7 @@ need_python_torch() {
     is_libtorch "$(module_folder "$PYTHON" torch)" && return
     if [ -f "$LIBTORCH/__init__.py" ]; then
         local link
-        link=$("$PYTHON" -c 'import site; print(site.getsitepackages()[0])')/libtorch.pth
+        link=$(site_packages "$PYTHON")/libtorch.pth
         dirname "$LIBTORCH" >"$link"
         "$PYTHON" -c 'import torch' 2>/dev/null && return
         rm "$link"
