@@ -193,6 +193,23 @@ def test_weights_inside_an_operator_lower_the_share():
     assert list(coverage.skipped) == ["head.coefficients"]
     with pytest.raises(ValueError, match="min_coverage"):
         InferenceSession(proto.SerializeToString(), min_coverage=0.9)
+    with pytest.warns(UserWarning, match="head.coefficients") as warned:
+        result = bitmend.campaign(
+            InferenceSession(proto.SerializeToString()), ROWS, "flips=1", "off"
+        )
+    assert result.manifest["coverage"]["share"] == pytest.approx(0.8)
+    assert "do not hold for the whole model" in str(warned[-1].message)
+
+
+def test_a_campaign_strikes_each_block_of_an_int8_model():
+    proto, feed = OPERATORS["int8 matrix"]
+    session = InferenceSession(proto.SerializeToString())
+    fault, policies = "ber=0.001,tensors=each", ["off", "exact"]
+    result = bitmend.campaign(session, feed, fault, policies, trials=2, compare=same, backup=True)
+    assert result.manifest["coverage"]["bytes"] >= BYTES.nbytes
+    largest = max(memory(session).items(), key=lambda block: len(block[1]))[0]
+    off, exact = (row for row in result.results if row["fault"].endswith(f"={largest}"))
+    assert off["silent"] == exact["corrected"] == 2
 
 
 def test_blocks_bear_the_names_of_their_initializers():

@@ -66,8 +66,8 @@ fn opening(results: &Results, figures: &[Figure], palette: &Palette) -> String {
     let rankings: String = ranking::rankings(results).iter().map(|f| finding(f, palette)).collect();
     html += &format!("<div class=\"rankings\">\n{rankings}</div>\n");
     if rankings.is_empty() {
-        html += "<p>Nothing is ranked: no silent error can be laid to one tensor, layer or bit. To \
-                 rank them, use <code>flips=1,bits=0..31,tensors=each</code> or \
+        html += "<p>Nothing is ranked: that takes silent errors, and faults in several tensors, \
+                 layers or bits, one at a time. Try <code>flips=1,bits=0..31,tensors=each</code> or \
                  <code>activations=1,layers=each</code>.</p>\n";
     }
     html + &gallery(figures.iter().filter(|figure| figure.name != HEAT_MAP))

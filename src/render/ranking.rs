@@ -64,7 +64,8 @@ pub(super) fn rankings(results: &Results) -> Vec<Finding> {
             counts.0.len()
         );
         let rows: Vec<_> = rows.into_iter().take(SHOWN).map(|(_, row)| row).collect();
-        (!rows.is_empty()).then(|| Finding { title, header: vec![column, unit, "share"], rows })
+        let is_ranking = !rows.is_empty() && counts.0.len() > 1;
+        is_ranking.then(|| Finding { title, header: vec![column, unit, "share"], rows })
     };
     let all = [
         ("tensors", "tensor", "silent trials", tensors),

@@ -25,13 +25,13 @@ fn set_up(names: [&str; 3]) -> TempDir {
     folder
 }
 
-fn campaign(folder: &TempDir, args: &str) -> Command {
+pub fn campaign(folder: &TempDir, args: &str) -> Command {
     let mut command = bitmend(["campaign"].into_iter().chain(args.split_whitespace()));
     command.current_dir(folder);
     command
 }
 
-fn records(folder: PathBuf) -> Vec<Value> {
+pub fn records(folder: PathBuf) -> Vec<Value> {
     let text = fs::read_to_string(folder.join("trials.jsonl")).unwrap();
     let parse = |line| {
         let mut record: Value = serde_json::from_str(line).unwrap();
@@ -119,6 +119,25 @@ fn the_short_cuts_give_the_plain_loops_results_and_a_kill_loses_nothing() {
         json(bitmend(["campaign", "--replay", "5", "-o"]).arg(folder.path().join("cut")), 0);
     assert_eq!(replay["results"][0], whole[5]);
     assert_eq!(replay["changes"][0]["index"], whole[5]["site"]["index"]);
+}
+
+#[test]
+fn a_campaign_of_format_1_resumes_and_replays_with_the_same_faults() {
+    let folder = set_up(["a.png", "b.png", "c.png"]);
+    let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/command/resnet-campaign-v1");
+    let (old, lines) = (folder.path().join("old"), records(stored.clone()));
+    fs::create_dir(&old).unwrap();
+    fs::copy(stored.join("manifest.json"), old.join("manifest.json")).unwrap();
+    let text = fs::read_to_string(stored.join("trials.jsonl")).unwrap();
+    fs::write(old.join("trials.jsonl"), String::from_iter(text.split_inclusive('\n').take(3)))
+        .unwrap();
+
+    let args = "--model resnet18 --data data --policy off exact --trials 2 -o old \
+                --fault flips=1,bits=30 flips=1,tensors=each:fc.* worst=10";
+    json(&mut campaign(&folder, args), 0);
+    assert_eq!(records(old), lines);
+    let (replay, _) = json(&mut campaign(&folder, "-o old --replay 4"), 0);
+    assert_eq!(replay["results"][0], lines[8]);
 }
 
 #[test]

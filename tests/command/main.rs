@@ -1,6 +1,8 @@
 //! The `bitmend` program as a user runs it.
 
 #[cfg(feature = "torch")]
+mod activations;
+#[cfg(feature = "torch")]
 mod campaigns;
 mod checkpoints;
 #[path = "../emulator/mod.rs"]

@@ -35,6 +35,27 @@ fn the_counts_are_those_of_the_lines() {
 }
 
 #[test]
+fn the_page_opens_with_the_findings_and_warns_that_format_1_has_no_coverage() {
+    let folder = tempfile::tempdir().unwrap();
+    let output = bitmend(["report", "-o", "r.html"]).arg(sample()).current_dir(&folder).output();
+    let text = String::from_utf8(output.unwrap().stdout).unwrap();
+    let page = fs::read_to_string(folder.path().join("r.html")).unwrap();
+    let parts = ["did not record what its faults could strike", "first fails", "most vulnerable"];
+    let places = parts.map(|part| page.find(part).unwrap());
+    assert!(places.is_sorted() && places[2] < page.find("All results").unwrap());
+    assert!(parts.iter().all(|part| text.contains(part)), "{text}");
+
+    let is_silent_unguarded = |line: &&String| {
+        let record: Value = serde_json::from_str(line).unwrap();
+        record["policy"] == "off" && record["outcome"] == "silent"
+    };
+    let silent = lines().iter().filter(is_silent_unguarded).count();
+    let overall = text.lines().skip_while(|line| *line != "Each policy over all faults").nth(2);
+    let words: Vec<_> = overall.unwrap().split_whitespace().take(4).collect();
+    assert_eq!(words, ["off", &silent.to_string(), "of", "12"]);
+}
+
+#[test]
 fn shards_in_several_folders_merge_and_count_nothing_twice() {
     let root = tempfile::tempdir().unwrap();
     let folders = [("a", 0..20), ("b", 15..36)].map(|(name, part)| {
