@@ -132,7 +132,9 @@ need_wheel() {
     [ -n "$(module_folder "$PYTHON" torch)" ] || install_torch
     need_python_packages maturin:maturin
     rm -rf "$ROOT/target/wheels" "$ROOT/target/python"
-    (cd "$ROOT" && "$VENV/bin/maturin" build --locked --profile "${BITMEND_PROFILE:-dev}" \
+    local options=(--locked --profile "${BITMEND_PROFILE:-dev}")
+    [ "${BITMEND_PROFILE:-dev}" != dev ] || options+=(--features as-tested)
+    (cd "$ROOT" && "$VENV/bin/maturin" build "${options[@]}" \
         --interpreter "$PYTHON" --out target/wheels >&2) || fail "the wheel's build failed"
     "$PYTHON" -m pip install --quiet --disable-pip-version-check --no-deps \
         --target "$ROOT/target/python" "$ROOT"/target/wheels/*.whl >&2

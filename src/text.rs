@@ -45,12 +45,17 @@ pub(crate) fn counted(count: impl std::fmt::Display, noun: &str) -> String {
     format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
 }
 
+/// What follows a name that stands for others too: ` and 3 more`, or nothing.
+pub(crate) fn and_more(others: usize) -> String {
+    if others == 0 { String::new() } else { format!(" and {others} more") }
+}
+
 /// The first eight items, and the number of the others: `a, b, … h and 3 more`.
 pub(crate) fn first_few(items: impl ExactSizeIterator<Item: std::fmt::Display>) -> String {
     const SHOWN: usize = 8;
     let more = items.len().saturating_sub(SHOWN);
     let shown = items.take(SHOWN).map(|item| item.to_string()).collect::<Vec<_>>().join(", ");
-    if more == 0 { shown } else { format!("{shown} and {more} more") }
+    shown + &and_more(more)
 }
 
 #[cfg(test)]

@@ -33,14 +33,15 @@ def read(
 
     `leaves` lists what lies in a batch's `(args, kwargs)`, and `tensor` is the engine's type.
     """
-    found = []
-    for number, item in enumerate([batches] if isinstance(batches, (tensor, Mapping)) else batches):
+    is_pair = isinstance(batches, tuple) and [*map(is_labels, batches)] == [False, True]
+    is_one, found = is_pair or isinstance(batches, (tensor, Mapping)), []
+    for number, item in enumerate([batches] if is_one else batches):
         args, kwargs, labels = _parts(item, signature)
         sizes = [len(x) for x in leaves((args, kwargs)) if isinstance(x, tensor) and x.ndim]
         if not sizes:
             raise TypeError(
-                f"batch {number} holds no tensor with a row for each input; a tokenizer needs "
-                "return_tensors="
+                f"batch {number} holds no {tensor.__name__} with a row for each input; convert "
+                "other arrays, and give a tokenizer return_tensors="
             )
         if sizes[0]:
             found.append(Batch(args, kwargs, labels, sizes[0]))

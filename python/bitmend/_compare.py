@@ -27,6 +27,15 @@ class Verdict(NamedTuple):
     error: str | None = None
 
 
+class Baseline(NamedTuple):
+    """How the clean model did."""
+
+    correct: int
+    unanswered: int
+    """The inputs whose scores hold NaN."""
+    warnings: list[str]
+
+
 class Judge:
     """Keeps the clean answers. A batch's answer is a list with an entry for each input, except
     that a function gets the output as it is."""
@@ -39,23 +48,22 @@ class Judge:
             self.name = compare
         self._clean: list[Any] = []
 
-    def keep_clean(
-        self, batches: list[Batch], answers: list[Any], first_again: Any
-    ) -> tuple[int, list[str]]:
-        """Returns how many of the answers are right, and what the results must warn of."""
+    def keep_clean(self, batches: list[Batch], answers: list[Any], first_again: Any) -> Baseline:
         self._clean = answers
         if any(verdict.changed for verdict in self.verdicts(0, batches[0], first_again)):
             raise ValueError(
                 "the clean model's output does not agree with itself from one call to the next, "
                 "so faults cannot be told from chance"
+                + ("; compare must return True for the same answer" * callable(self.compare))
             )
         judged = map(self.verdicts, range(len(batches)), batches, answers)
         correct = sum(verdict.correct for verdicts in judged for verdict in verdicts)
-        if self.compare == "boxes" and all(
-            _native.boxes_agree(boxes, []) for answer in answers for boxes in answer
-        ):
-            return correct, ["the clean model is confident of no box, so no box can be lost"]
-        return correct, []
+        each = [] if callable(self.compare) else [one for answer in answers for one in answer]
+        unanswered = sum(set(one) == {NO_CLASS} for one in each if self.compare == "top-1")
+        warnings = []
+        if self.compare == "boxes" and all(_native.boxes_agree(boxes, []) for boxes in each):
+            warnings.append("the clean model is confident of no box, so no box can be lost")
+        return Baseline(correct, unanswered, warnings)
 
     def verdicts(self, number: int, batch: Batch, answer: Any) -> list[Verdict]:
         """For the inputs of the batch with this number."""

@@ -6,6 +6,7 @@ from torch import nn
 from ._census import Census, unwrap
 from ._memory import ordinals, synchronize
 from ._options import Options
+from ._report import warn
 
 
 class Tensors:
@@ -16,6 +17,9 @@ class Tensors:
         self._held = census.tensors
         self.regions = [held.region for held in self._held.values()]
         synchronize(census.devices)
+        packed = [name for name in census.out_of_reach if name.endswith("_packed_params")]
+        if packed:
+            warn(f"inject cannot strike packed weights such as {packed[0]!r}; a campaign can")
 
     def unchanged(self) -> set[str]:
         """The tensors that have been neither reloaded nor moved since."""

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from . import _batches, _compare, _native
 from ._batches import Batch, Defence, Signature
-from ._compare import ADVICE, NO_CLASS, Compare, Judge, Verdict
+from ._compare import ADVICE, NO_CLASS, Baseline, Compare, Judge, Verdict
 from ._onnx_engine import Ports, Recipe, weights
 from ._report import IntegrityError
 from .onnx import InferenceSession
@@ -104,8 +104,7 @@ class Workload:
             "out_of_reach": self._engine.out_of_reach(),
         }
 
-    def baseline(self) -> tuple[int, list[str]]:
-        """Keeps the clean answers. Returns how many are right, and what to warn of."""
+    def baseline(self) -> Baseline:
         return self._judge.keep_clean(self._batches, self.answer(), self._answer(self._batches[0]))
 
     def answer(self, *_faults: object) -> list[Any]:

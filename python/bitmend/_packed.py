@@ -1,9 +1,9 @@
-"""The layers of `torch.ao` whose weights are packed where nothing else can reach them.
+"""The layers of `torch.ao`, whose weights and scales lie where nothing else can reach them.
 
 Faults strike an unpacked copy, and a damaged one is packed anew for one pass.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,11 +14,10 @@ _FIELD = "_packed_params"
 
 
 class PackedLayer:
-    def __init__(self, name: str, packer: Any, layer: nn.Module, weight: Tensor, bias: Any) -> None:
+    def __init__(self, name: str, packer: Any, weight: Tensor, bias: Any) -> None:
         self.key = f"{name}.{_FIELD}".lstrip(".")
         """The name under which it is out of a guard's reach."""
-        self._packer, self._layer = packer, layer
-        self._axis = None
+        self._packer, self._axis = packer, None
         if weight.qscheme() == torch.per_tensor_affine:
             scales, zeros = torch.tensor([weight.q_scale()]), torch.tensor([weight.q_zero_point()])
         else:
@@ -32,15 +31,12 @@ class PackedLayer:
         }
         if bias is not None:
             self._parts["bias"] = bias.detach().clone()
-        if ".dynamic." not in type(layer).__module__:
-            self._parts["scale"] = torch.tensor([float(vars(layer)["scale"])])
         prefix = f"{name}.".removesuffix(f"{_FIELD}.").lstrip(".")
         self.tensors = {prefix + key: tensor for key, tensor in self._parts.items()}
 
     @contextmanager
     def repacked(self) -> Iterator[None]:
-        parts, layer = self._parts, vars(self._layer)
-        packed, scale = getattr(self._packer, _FIELD), layer["scale"]
+        parts, packed = self._parts, getattr(self._packer, _FIELD)
         scales, zeros = parts["weight.scales"].double(), parts["weight.zero_points"].long()
         if self._axis is None:
             weight = torch._make_per_tensor_quantized_tensor(
@@ -52,24 +48,46 @@ class PackedLayer:
             )
         try:
             self._packer.set_weight_bias(weight, parts.get("bias"))
-            layer["scale"] = float(parts.get("scale", scale))
             yield
         finally:
             setattr(self._packer, _FIELD, packed)
-            layer["scale"] = scale
-
-    def is_among(self, damaged: Collection[str]) -> bool:
-        return not self.tensors.keys().isdisjoint(damaged)
 
 
-def packed_layers(model: nn.Module) -> Iterator[PackedLayer]:
-    """The int8 convolutions and linear layers. A linear one leaves the packing to a child."""
-    modules = dict(model.named_modules())
-    for name, packer in modules.items():
-        layer = modules[name.rpartition(".")[0]] if name.endswith(_FIELD) else packer
-        is_packed = isinstance(vars(packer).get(_FIELD), torch.ScriptObject)
-        unpack = getattr(packer, "_weight_bias", None)
-        if is_packed and unpack and hasattr(packer, "set_weight_bias") and "scale" in vars(layer):
+class OutputScale:
+    """The scale and the zero point of a layer's output, which are Python numbers."""
+
+    key = None
+
+    def __init__(self, name: str, layer: nn.Module) -> None:
+        self._fields, prefix = vars(layer), f"{name}.".lstrip(".")
+        self._scale = torch.tensor([layer.scale], dtype=torch.float32)
+        self._zero_point = torch.tensor([layer.zero_point], dtype=torch.int32)
+        self.tensors = {f"{prefix}scale": self._scale, f"{prefix}zero_point": self._zero_point}
+
+    @contextmanager
+    def repacked(self) -> Iterator[None]:
+        clean = {key: self._fields[key] for key in ("scale", "zero_point")}
+        self._fields.update(scale=float(self._scale), zero_point=int(self._zero_point))
+        try:
+            yield
+        finally:
+            self._fields.update(clean)
+
+
+def is_quantized(module: nn.Module) -> bool:
+    place = type(module).__module__
+    return place.startswith("torch.ao.nn.") and ".quantized." in place
+
+
+def unpacked_parts(model: nn.Module) -> Iterator[PackedLayer | OutputScale]:
+    """Int8 convolutions and linear layers, and all output scales, those of residual sums too."""
+    for name, module in model.named_modules():
+        fields, unpack = vars(module), getattr(module, "_weight_bias", None)
+        is_packed = isinstance(fields.get(_FIELD), torch.ScriptObject)
+        if is_packed and unpack and hasattr(module, "set_weight_bias"):
             weight, bias, *sparse = unpack()
             if weight.dtype == torch.qint8 and not sparse:
-                yield PackedLayer(name, packer, layer, weight, bias)
+                yield PackedLayer(name, module, weight, bias)
+        is_static = is_quantized(module) and ".dynamic." not in type(module).__module__
+        if is_static and {"scale", "zero_point"} <= fields.keys():
+            yield OutputScale(name, module)

@@ -16,10 +16,10 @@ from . import _compare, _process, _torch_batches
 from ._activations import Flip, Layers, Output
 from ._batches import Batch, Defence, is_labels
 from ._census import Census, unwrap
-from ._compare import ADVICE, NO_CLASS, Compare, Judge, Verdict
+from ._compare import ADVICE, NO_CLASS, Baseline, Compare, Judge, Verdict
 from ._memory import Held, synchronize
 from ._options import Options
-from ._packed import packed_layers
+from ._packed import is_quantized, unpacked_parts
 from ._report import IntegrityError
 from ._torch_batches import read_batches
 
@@ -37,8 +37,11 @@ def subject(model: nn.Module) -> nn.Module:
     modules = set(model.modules())
     if any(not modules.isdisjoint(guarded.modules()) for _, guarded in _process.guards()):
         raise ValueError("the model is protected; call guard.detach(), and the campaign guards it")
-    if any(getattr(module, "training", False) for module in modules):
-        raise ValueError("the model is in training mode; call model.eval() first")
+    for name, module in model.named_modules():
+        # torch.ao's conversion leaves these in training mode, which changes nothing for them.
+        has_no_mode = isinstance(module, nn.Identity) or is_quantized(module)
+        if getattr(module, "training", False) and not has_no_mode:
+            raise ValueError(f"{name or 'the model'} is in training mode; call model.eval() first")
     return model
 
 
@@ -90,7 +93,7 @@ class Workload:
         self._model, self._defences, self._is_old = model, defences, format_version == 1
         self._inner = unwrap(model)[0]
         self._census = Census(self._inner, Options())
-        self._packed = [] if self._is_old else list(packed_layers(self._inner))
+        self._packed = [] if self._is_old else list(unpacked_parts(self._inner))
         self._unpacked = {n: Held(n, t) for p in self._packed for n, t in p.tensors.items()}
         self._struck = self._census.tensors | self._unpacked
         if self._is_old:
@@ -102,6 +105,7 @@ class Workload:
         generates = any(getattr(m, "generation_config", None) for m in model.modules())
         self._judge = Judge(compare, stops_together=generates)
         self._layers: Layers | None = None
+        self._ignores_boxes = False
         self._by_list = not self._is_old and _torch_batches.takes_one_tensor_each(
             batches, self._run
         )
@@ -134,12 +138,19 @@ class Workload:
             # torch's losses ignore a label of -100, and so does this.
             "labelled": sum(int((x >= 0).sum()) for x in labels),
             "data_hash": digest.hexdigest(),
-            "settings": {"compare": self._judge.name},
+            "settings": {"compare": self._judge.name} | self._lengths(),
             "layers": [name for name, held in self._struck.items() if held.tensor.dim() > 1],
             "defences": list(self._defences),
             "out_of_reach": self._out_of_reach(),
             "unguarded": list(self._unpacked),
         }
+
+    def _lengths(self) -> dict[str, str]:
+        """The limits of `generate`. The longer it goes on, the more a fault can change."""
+        config, given = getattr(self._inner, "generation_config", None), self._batches[0].kwargs
+        keys = ("max_new_tokens", "max_length") if self._judge.compare == "tokens" else ()
+        limits = {key: given.get(key, getattr(config, key, None)) for key in keys}
+        return {key: str(limit) for key, limit in limits.items() if limit is not None}
 
     def _out_of_reach(self) -> dict[str, tuple[str, int | None]]:
         census, unpacked = self._census, {layer.key for layer in self._packed}
@@ -215,11 +226,12 @@ class Workload:
         except (RuntimeError, ValueError, TypeError, AssertionError):
             return False
 
-    def baseline(self) -> tuple[int, list[str]]:
-        """Keeps the clean answers. Returns how many are right, and what to warn of."""
+    def baseline(self) -> Baseline:
         *answers, again = [self._struck_answer(b) for b in [*self._batches, self._batches[0]]]
         result = self._judge.keep_clean(self._batches, answers, again)
         self.check_in_place()
+        if self._ignores_boxes:
+            result.warnings.append('top-1 ignores where the boxes are; pass compare="boxes"')
         return result
 
     def answer(self, damaged: list[str], flips: list[Any], clamp: bool) -> list[_Attempt]:
@@ -228,7 +240,7 @@ class Workload:
         attempts, first = [], 0
         with ExitStack() as repacked:
             for layer in self._packed:
-                if layer.is_among(damaged):
+                if not layer.tensors.keys().isdisjoint(damaged):
                     repacked.enter_context(layer.repacked())
             for number, batch in enumerate(self._batches):
                 rows = range(batch.size)
@@ -280,6 +292,7 @@ class Workload:
         output, config = self._run(batch), getattr(self._inner, "config", None)
         match self._judge.compare:
             case "top-1":
+                self._ignores_boxes = hasattr(output, "pred_boxes")
                 # An encoder's mask says nothing of a decoder's positions.
                 has_mask = not (self._is_old or getattr(config, "is_encoder_decoder", False))
                 mask = batch.kwargs.get("attention_mask") if has_mask else None

@@ -103,10 +103,10 @@ unsafe impl Workload for Model {
     }
 
     fn baseline(&mut self) -> bitmend::Result<Score> {
-        let (correct, warnings) =
+        let (correct, unanswered, warnings) =
             self.call(false, |model| model.call_method0("baseline")?.extract())?;
         self.description.warnings = warnings;
-        Ok(Score::new(0, correct))
+        Ok(Score::new(0, correct).with_unanswered(unanswered))
     }
 
     fn evaluate(&mut self, damaged: &[&str]) -> bitmend::Result<Score> {

@@ -26,7 +26,7 @@ def static_int8(model, x):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         quantization.prepare(model, inplace=True)(x)
-        return quantization.convert(model).eval()
+        return quantization.convert(model)
 
 
 def test_the_results_open_with_what_could_be_struck(net, x, tmp_path):
@@ -81,7 +81,7 @@ def test_packed_int8_weights_are_struck_and_the_guard_is_seen_to_miss_them():
         return clean.argmax(1) == faulty.argmax(1)
 
     faults = ["at=module.2.weight[5],bits=7", "ber=1e-2"]
-    with pytest.warns(UserWarning, match="no guard can cover"):
+    with pytest.warns(UserWarning, match="out of any guard's reach"):
         result = bitmend.campaign(model, [x], faults, ["off", "exact"], trials=1, compare=compare)
     coverage = result.manifest["coverage"]
     assert coverage["dtypes"]["i8"] == 64 * 128 + 128 * 32 and coverage["share"] == 1
@@ -103,6 +103,46 @@ def test_int8_activations_are_struck_as_bytes():
     outputs = result.manifest["coverage"]["activations"]
     assert (outputs["dtypes"], outputs["bytes_per_input"]) == (["u8"], 32)
     assert result.results[0]["silent"] > 0
+
+
+def test_a_fault_that_int8_outputs_have_no_bit_for_says_so_beside_others():
+    x = torch.randn(4, 64)
+    with pytest.warns(UserWarning, match="and 1 more can strike only .* of the layers' outputs"):
+        result = bitmend.campaign(static_int8(layers(), x), [x], "activations=1,bits=6..9", "off")
+    # Of the five layers, only the last, which dequantizes, puts out floats.
+    share = pytest.approx(4 * 32 / (64 + 128 + 128 + 32 + 4 * 32))
+    confined = result.manifest["coverage"]["activations"]["confined"]
+    assert confined == {"activations=1,bits=8": share, "activations=1,bits=9": share}
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.add = nn.Linear(64, 64), nn.quantized.FloatFunctional()
+
+    def forward(self, x):
+        return self.add.add(x, self.fc(x))
+
+
+def test_the_scale_of_a_quantized_sum_is_struck_and_inject_admits_that_it_cannot():
+    x = torch.randn(16, 64)
+    model = static_int8(Residual(), x)
+    clean, scale = model(x).argmax(1), model.module.add.scale
+    result = bitmend.campaign(model, [x], "flips=1,bits=30,tensors=each:*.add.scale", "off")
+    assert model.module.add.scale == scale
+    model.module.add.scale = scale * 2.0**128
+    assert result.records[0]["changed"] == (model(x).argmax(1) != clean).sum() > 0
+    with pytest.warns(UserWarning, match="inject cannot strike packed weights"):
+        bitmend.inject(model, "ber=1e-4")
+
+
+def test_a_clean_model_that_gives_no_right_answer_is_warned_of(net, x):
+    with pytest.warns(UserWarning, match="gets no labelled input right"):
+        bitmend.campaign(net, (x, net(x).argmin(1)), "flips=1", "off", trials=1)
+    x[0] = torch.nan
+    with pytest.warns(UserWarning, match="hold NaN for 1 of 2 inputs"):
+        result = bitmend.campaign(net, [x], "flips=1", "off", trials=1)
+    assert "WARNING: the clean model's scores hold NaN" in str(result)
 
 
 def stored_campaign(output):

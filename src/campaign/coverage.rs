@@ -9,7 +9,7 @@ use super::Description;
 use super::activations::{Output, Outputs};
 use super::kept::{Kept, Piece};
 use super::sweep::{Cell, is_aimed};
-use crate::text::{counted, percent, printable, size};
+use crate::text::{and_more, counted, percent, printable, size};
 
 /// Under this share, results are not the model's but only a part's.
 const LOW: f64 = 0.9;
@@ -26,7 +26,7 @@ pub(crate) struct Coverage {
     pub unguarded_bytes: u64,
     /// The largest first, after those of unknown size.
     pub left_out: Vec<LeftOut>,
-    /// The faults of the plan that their own qualifiers keep to a smaller share, with that share.
+    /// The faults that their own qualifiers keep to a smaller share, with that share.
     pub confined: BTreeMap<String, f64>,
     /// `None` if no fault strikes activations.
     pub activations: Option<ActivationCoverage>,
@@ -57,6 +57,9 @@ pub(crate) struct ActivationCoverage {
     pub dtypes: Vec<String>,
     /// The layers whose outputs cannot be struck, each with the reason.
     pub left_out: BTreeMap<String, String>,
+    /// The faults that can strike less than all outputs, with their share.
+    #[serde(default)]
+    pub confined: BTreeMap<String, f64>,
 }
 
 impl Coverage {
@@ -96,8 +99,7 @@ impl Coverage {
 
         let bytes: u64 = dtypes.values().sum();
         let all = (bytes + left_out.iter().filter_map(|part| part.bytes).sum::<u64>()).max(1);
-        let mut confined = BTreeMap::new();
-        for (text, cells) in sweeps.iter().filter(|(_, cells)| cells.iter().any(Cell::is_random)) {
+        let share_of = |cells: &[Cell]| {
             let reaches = |piece: &&&Piece| {
                 let mut faults = cells.iter().filter_map(|cell| cell.fault.as_ref());
                 faults.any(|fault| {
@@ -106,11 +108,9 @@ impl Coverage {
                 })
             };
             let reached: usize = open.iter().filter(reaches).map(|piece| piece.bytes.len()).sum();
-            // Leaving out a few counters is not worth a word.
-            if (reached as f64) < 0.99 * bytes as f64 {
-                confined.insert((*text).to_owned(), reached as f64 / all as f64);
-            }
-        }
+            reached as f64 / all as f64
+        };
+        let confined = confined(sweeps, Cell::is_random, bytes as f64 / all as f64, share_of);
         let (share, activations) = (bytes as f64 / all as f64, of_activations(sweeps, outputs));
         Self { bytes, share, dtypes, unguarded_bytes, left_out, confined, activations }
     }
@@ -118,10 +118,15 @@ impl Coverage {
     /// What would mislead a reader who saw only the outcomes.
     pub(super) fn warnings(&self, sweeps: &[(&str, Vec<Cell>)], has_guard: bool) -> Vec<String> {
         let mut warnings = Vec::new();
-        let strikes_weights = sweeps.iter().flat_map(|(_, cells)| cells).any(|c| c.fault.is_some());
-        if !strikes_weights {
-            return self.activations.iter().filter_map(ActivationCoverage::warning).collect();
+        if sweeps.iter().flat_map(|(_, cells)| cells).any(|cell| cell.fault.is_some()) {
+            warnings = self.warnings_of_weights(has_guard);
         }
+        warnings.extend(self.activations.iter().flat_map(ActivationCoverage::warnings));
+        warnings.iter().map(|text| printable(text)).collect()
+    }
+
+    fn warnings_of_weights(&self, has_guard: bool) -> Vec<String> {
+        let mut warnings = Vec::new();
         let missed: Vec<_> = self.left_out.iter().filter(|part| part.bytes != Some(0)).collect();
         if let Some(LeftOut { name, reason, bytes }) = missed.first() {
             let (share, reached) = (percent(self.share), size(self.bytes));
@@ -133,39 +138,67 @@ impl Coverage {
                 None => "an unknown share of the weights cannot be struck; ".into(),
                 Some(_) => String::new(),
             };
-            let more = match missed.len() - 1 {
-                0 => String::new(),
-                more => format!(" and {more} more"),
-            };
+            let more = and_more(missed.len() - 1);
             warnings.push(format!("{verdict}faults will not strike '{name}'{more}: it {reason}"));
         }
-        for (text, &share) in self.confined.iter().filter(|(text, _)| !is_aimed(text)) {
-            if share < LOW * self.share {
-                warnings.push(format!(
-                    "`{text}` can strike only {} of the weights: the rest lack such bits, or are \
-                     too small",
-                    percent(share)
-                ));
-            }
-        }
+        warnings.extend(too_narrow(&self.confined, "tensors", self.share, "the weights"));
         if has_guard && self.unguarded_bytes > 0 {
             warnings.push(format!(
-                "no guard can cover {} of what is struck, so `exact` and `zscore` miss faults \
-                 there, as they would in service; quantize with torchao, or export to ONNX",
+                "{} of what is struck is out of any guard's reach, so `exact` and `zscore` miss \
+                 faults there, as they would in service; quantize with torchao, or export to ONNX",
                 percent(self.unguarded_bytes as f64 / self.bytes as f64)
             ));
         }
-        warnings.extend(self.activations.iter().filter_map(ActivationCoverage::warning));
-        warnings.iter().map(|text| printable(text)).collect()
+        warnings
     }
 }
 
 impl ActivationCoverage {
-    fn warning(&self) -> Option<String> {
-        let (name, reason) = self.left_out.iter().next()?;
+    fn warnings(&self) -> impl Iterator<Item = String> {
         let count = counted(self.left_out.len(), "layer");
-        Some(printable(&format!("the outputs of {count} cannot be struck: '{name}' {reason}")))
+        let missed = self.left_out.iter().next().map(|(name, reason)| {
+            format!("the outputs of {count} cannot be struck: '{name}' {reason}")
+        });
+        missed.into_iter().chain(too_narrow(&self.confined, "layers", 1.0, "the layers' outputs"))
     }
+}
+
+/// The faults that reach less than `whole`, each with its share. A sweep over each tensor or layer
+/// counts as one fault, but one over bits does not: an int8 weight lacks most bits of its scale.
+fn confined(
+    sweeps: &[(&str, Vec<Cell>)],
+    counts: fn(&Cell) -> bool,
+    whole: f64,
+    share_of: impl Fn(&[Cell]) -> f64,
+) -> BTreeMap<String, f64> {
+    let mut shares = BTreeMap::new();
+    for (text, cells) in sweeps.iter().filter(|(_, cells)| cells.iter().any(counts)) {
+        if cells[0].is_of_each {
+            shares.insert((*text).to_owned(), share_of(cells));
+        } else {
+            shares.extend(cells.chunks(1).map(|cell| (cell[0].text.clone(), share_of(cell))));
+        }
+    }
+    // Leaving out a few counters is not worth a word.
+    shares.retain(|_, share| *share < 0.99 * whole);
+    shares
+}
+
+/// Warns of the faults that reach little although they were not aimed with the word `aim`.
+fn too_narrow(
+    confined: &BTreeMap<String, f64>,
+    aim: &str,
+    whole: f64,
+    what: &str,
+) -> Option<String> {
+    let is_narrow = |(text, share): &(&String, &f64)| **share < LOW * whole && !is_aimed(text, aim);
+    let narrow: Vec<_> = confined.iter().filter(is_narrow).collect();
+    let &(text, &share) = narrow.iter().max_by(|a, b| a.1.total_cmp(b.1))?;
+    Some(format!(
+        "`{text}`{} can strike only {} of {what}: the rest lack such bits, or are too small",
+        and_more(narrow.len() - 1),
+        percent(share)
+    ))
 }
 
 fn of_activations(sweeps: &[(&str, Vec<Cell>)], outputs: &Outputs) -> Option<ActivationCoverage> {
@@ -179,13 +212,19 @@ fn of_activations(sweeps: &[(&str, Vec<Cell>)], outputs: &Outputs) -> Option<Act
     let mut dtypes: Vec<_> = chosen.values().map(ToString::to_string).collect();
     dtypes.sort();
     dtypes.dedup();
+    let all = outputs.bytes_per_input(|_| true).max(1) as f64;
+    let share_of = |cells: &[Cell]| {
+        let faults = || cells.iter().filter_map(|cell| cell.activations.as_ref());
+        outputs.bytes_per_input(|o| faults().any(|f| f.mask(&o.layer, o.dtype) != 0)) as f64 / all
+    };
     Some(ActivationCoverage {
         layers: layers.iter().map(|&(name, _)| name.into()).collect(),
         layer_dtypes: layers.iter().map(|(_, dtype)| dtype.to_string()).collect(),
         chosen: chosen.len(),
         bytes_per_input,
-        share: bytes_per_input as f64 / outputs.bytes_per_input(|_| true).max(1) as f64,
+        share: bytes_per_input as f64 / all,
         dtypes,
         left_out: outputs.left_out.clone(),
+        confined: confined(sweeps, |cell| cell.activations.is_some(), 1.0, share_of),
     })
 }

@@ -118,12 +118,34 @@ pub struct Description {
 pub struct Score {
     changed: u64,
     correct: u64,
+    unanswered: u64,
 }
 
 impl Score {
     /// `changed` answers differ from the clean model's, and `correct` ones match their labels.
     pub fn new(changed: u64, correct: u64) -> Self {
-        Self { changed, correct }
+        Self { changed, correct, unanswered: 0 }
+    }
+
+    /// For this crate's adapters: the clean model's scores hold NaN for this many inputs.
+    #[doc(hidden)]
+    pub fn with_unanswered(self, unanswered: u64) -> Self {
+        Self { unanswered, ..self }
+    }
+
+    /// For the clean model's score: the signs that it is not fit to be compared with.
+    fn warning(self, description: &Description) -> Option<String> {
+        let Description { inputs, labelled, .. } = *description;
+        if self.unanswered > 0 {
+            return Some(format!(
+                "the clean model's scores hold NaN for {} of {inputs} inputs, so faults there count \
+                 as masked; check the inputs and the dtype",
+                self.unanswered
+            ));
+        }
+        (labelled > 0 && self.correct == 0).then(|| {
+            "the clean model gets no labelled input right; check the labels and the inputs".into()
+        })
     }
 
     /// For this crate's adapters.

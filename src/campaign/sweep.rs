@@ -61,9 +61,9 @@ pub(crate) fn strikes_weights(text: &str) -> bool {
     words(text).any(|(key, _)| key != "activations" && !QUALIFIERS.contains(&&*key))
 }
 
-/// Whether a fault, or a sweep, is meant for some tensors only.
-pub(super) fn is_aimed(text: &str) -> bool {
-    words(text).any(|(key, value)| key == "tensors" && value != "each")
+/// Whether a fault, or a sweep, is meant for only some `tensors`, or only some `layers`.
+pub(super) fn is_aimed(text: &str, word: &str) -> bool {
+    words(text).any(|(key, value)| key == word && value != "each")
 }
 
 /// The pattern of `each` or `each:PATTERN`.
@@ -135,6 +135,10 @@ fn divide(parts: &Parts) -> (Parts, Parts) {
 
 fn weight_fault(parts: &Parts) -> Result<(Fault, Option<usize>)> {
     let text = join(parts);
+    if let Some((key, _)) = parts.iter().find(|(key, _)| ["activation", "layer"].contains(&&**key))
+    {
+        return Err(refuse(&text, format!("there is no {key}=; write {key}s=")));
+    }
     let Some(count) = given(parts, "worst") else { return Ok((text.parse()?, None)) };
     let count = count.parse().map_err(|_| refuse(&text, "worst takes a whole number"))?;
     if given(parts, "stuck").is_some() {

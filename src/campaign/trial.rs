@@ -109,7 +109,9 @@ impl<W: Workload> Trials<W> {
         manifest.validate()?;
         folder.map(|folder| manifest.resumes(folder)).transpose()?;
 
-        manifest.clean_correct = workload.baseline()?.correct;
+        let clean = workload.baseline()?;
+        manifest.clean_correct = clean.correct;
+        manifest.workload.warnings.extend(clean.warning(&manifest.workload));
         require_unchanged(&kept)?;
         // The clean answers may have given the workload more to warn of.
         let late = workload.describe().warnings.into_iter();

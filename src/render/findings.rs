@@ -1,14 +1,16 @@
 //! What a campaign shows, for the terminal and the page alike: what could be struck, and where each
 //! policy gives way.
 
+use std::collections::BTreeMap;
+
 use super::summary::share;
 use super::sweeps::{self, Point};
-use crate::campaign::Tally;
 use crate::campaign::coverage::{Coverage, LeftOut};
 use crate::campaign::manifest::Manifest;
 use crate::campaign::sweep::{strikes_activations, strikes_weights};
+use crate::campaign::{Estimate, Tally};
 use crate::config::Policy;
-use crate::text::{counted, percent, size};
+use crate::text::{and_more, counted, percent, size};
 
 /// A small table.
 pub(super) struct Finding {
@@ -41,13 +43,15 @@ pub(super) fn coverage(manifest: &Manifest) -> Vec<String> {
     }
     if let Some(layers) = &coverage.activations {
         sentences.push(format!(
-            "Faults could strike the outputs of {} of {}: {} for each input ({}), {} of all outputs.",
+            "Faults could strike the outputs of {} of {}: {} for each input ({}), {} of what the \
+             layers put out.",
             layers.chosen,
             counted(layers.layers.len(), "layer"),
             size(layers.bytes_per_input),
             layers.dtypes.join(", "),
             percent(layers.share)
         ));
+        sentences.extend(confined(&layers.confined, "the layers' outputs"));
     }
     let guards = manifest.plan.policies.iter().filter(|name| name.parse::<Policy>().is_ok());
     let guards: Vec<_> = guards.map(|name| format!("`{name}`")).collect();
@@ -75,10 +79,19 @@ fn of_weights(coverage: &Coverage) -> Vec<String> {
         if is_unknown { " whose size is known" } else { "" },
         dtypes.join("; ")
     )];
-    for (fault, share) in &coverage.confined {
-        sentences.push(format!("`{fault}` is confined to {} of the weights.", percent(*share)));
-    }
+    sentences.extend(confined(&coverage.confined, "the weights"));
     sentences
+}
+
+/// One sentence for all the faults that have the same share.
+fn confined(faults: &BTreeMap<String, f64>, what: &str) -> Vec<String> {
+    let mut faults: Vec<_> = faults.iter().collect();
+    faults.sort_by(|a, b| a.1.total_cmp(b.1));
+    let sentence = |alike: &[(&String, &f64)]| {
+        let ((fault, &share), more) = (alike[0], and_more(alike.len() - 1));
+        format!("`{fault}`{more} could strike only {} of {what}.", percent(share))
+    };
+    faults.chunk_by(|a, b| a.1 == b.1).map(sentence).collect()
 }
 
 /// What was left out, with one row for each reason.
@@ -98,10 +111,7 @@ pub(super) fn left_out(manifest: &Manifest) -> Option<Finding> {
         }
     }
     let row = |group: &Vec<LeftOut>| {
-        let names = match group.len() - 1 {
-            0 => group[0].name.clone(),
-            more => format!("{} and {more} more", group[0].name),
-        };
+        let names = group[0].name.clone() + &and_more(group.len() - 1);
         let bytes = match group.iter().map(|part| part.bytes).sum() {
             None => "unknown".into(),
             Some(0) => "not counted".into(),
@@ -125,8 +135,8 @@ pub(super) fn failures(manifest: &Manifest, tallies: &[Tally]) -> Vec<Finding> {
     for sweep in sweeps::of(tallies) {
         let row = |policy: &String| {
             let own: Vec<_> = sweep.points.iter().filter(|p| p.tally.policy == *policy).collect();
-            let silent = first(&own, |tally| (tally.silent, share(&tally.rates.silent)))?;
-            let detected = first(&own, |tally| (tally.detected, share(&tally.rates.detected)))?;
+            let silent = first(&own, |tally| (tally.silent, tally.rates.silent))?;
+            let detected = first(&own, |tally| (tally.detected, tally.rates.detected))?;
             Some(vec![policy.clone(), silent, detected])
         };
         findings.push(Finding {
@@ -169,12 +179,12 @@ pub(super) fn failures(manifest: &Manifest, tallies: &[Tally]) -> Vec<Finding> {
 }
 
 /// The first point with such an outcome; or else the last, with its bound.
-fn first(points: &[&Point], outcome: fn(&Tally) -> (u64, String)) -> Option<String> {
+fn first(points: &[&Point], outcome: fn(&Tally) -> (u64, Estimate)) -> Option<String> {
     let failed = points.iter().find(|point| outcome(point.tally).0 > 0);
     let Point { text, tally, .. } = failed.or(points.last())?;
-    let ((count, share), trials) = (outcome(tally), counted(tally.trials, "trial"));
+    let ((count, rate), trials) = (outcome(tally), counted(tally.trials, "trial"));
     Some(match count {
-        0 => format!("none up to {text}; there, in {trials}, {share}"),
-        _ => format!("at {text}: {count} of {trials}, {share}"),
+        0 => format!("none up to {text}, where 0 of {trials} means at most {}", percent(rate.high)),
+        _ => format!("at {text}: {count} of {trials}, {}", share(&rate)),
     })
 }

@@ -66,8 +66,8 @@ fn opening(results: &Results, figures: &[Figure], palette: &Palette) -> String {
     let rankings: String = ranking::rankings(results).iter().map(|f| finding(f, palette)).collect();
     html += &format!("<div class=\"rankings\">\n{rankings}</div>\n");
     if rankings.is_empty() {
-        html += "<p>Nothing is ranked: that takes silent errors, and faults in several tensors, \
-                 layers or bits, one at a time. Try <code>flips=1,bits=0..31,tensors=each</code> or \
+        html += "<p>Nothing is ranked, which does not mean that nothing is vulnerable. A ranking \
+                 takes many trials that each strike one tensor, layer or bit. Try <code>flips=1,bits=0..31,tensors=each</code> or \
                  <code>activations=1,layers=each</code>.</p>\n";
     }
     html + &gallery(figures.iter().filter(|figure| figure.name != HEAT_MAP))
@@ -106,9 +106,11 @@ fn details(results: &Results, figures: &[Figure], palette: &Palette) -> String {
         ("data hash", workload.data_hash.clone()),
         ("Bitmend", manifest.bitmend.clone()),
     ];
+    facts.extend(workload.settings.iter().map(|(name, value)| (name.as_str(), value.clone())));
     facts.extend(workload.unreadable.iter().map(|input| ("left out", input.clone())));
-    let fact =
-        |(name, text): (&str, String)| format!("<dt>{name}</dt><dd>{}</dd>\n", escape(&text));
+    let fact = |(name, text): (&str, String)| {
+        format!("<dt>{}</dt><dd>{}</dd>\n", escape(name), escape(&text))
+    };
     let facts: String = facts.into_iter().map(fact).collect();
     let maps = gallery(figures.iter().filter(|figure| figure.name == HEAT_MAP));
     format!("<dl>\n{facts}</dl>\n{maps}{}", table(results, palette))

@@ -59,9 +59,9 @@ pub(super) fn rankings(results: &Results) -> Vec<Finding> {
         // By the interval's lower end, so that one unlucky trial does not lead the list.
         rows.sort_by(|a, b| b.0.low.total_cmp(&a.0.low));
         let title = format!(
-            "The most vulnerable {what} under `{policy}`: {} of the {} struck failed silently",
-            rows.len(),
-            counts.0.len()
+            "The most vulnerable {what} under `{policy}` ({} struck, {} with silent errors)",
+            counts.0.len(),
+            rows.len()
         );
         let rows: Vec<_> = rows.into_iter().take(SHOWN).map(|(_, row)| row).collect();
         let is_ranking = !rows.is_empty() && counts.0.len() > 1;

@@ -1,6 +1,7 @@
 //! The tallies as CSV.
 
 use crate::campaign::store::Results;
+use crate::campaign::sweep::{strikes_activations, strikes_weights};
 use crate::campaign::{Estimate, Tally};
 use crate::text::printable;
 
@@ -48,12 +49,16 @@ fn columns(campaign: usize, results: &Results, tally: &Tally) -> Vec<(String, St
             columns.push((format!("{name}{suffix}"), number));
         }
     }
-    let coverage = manifest.coverage.as_ref();
+    let (coverage, fault) = (manifest.coverage.as_ref(), &tally.fault);
+    let weights = coverage.filter(|_| strikes_weights(fault));
+    let outputs = coverage.and_then(|all| all.activations.as_ref());
+    let outputs = outputs.filter(|_| strikes_activations(fault));
     let struck = [
-        ("coverage_bytes", coverage.map(|coverage| coverage.bytes.to_string())),
-        ("coverage_share", coverage.map(|coverage| coverage.share.to_string())),
+        ("weights_share", weights.map(|all| all.confined.get(fault).unwrap_or(&all.share))),
+        ("activations_share", outputs.map(|all| all.confined.get(fault).unwrap_or(&all.share))),
     ];
-    columns.extend(struck.map(|(name, value)| (name.to_owned(), value.unwrap_or_default())));
+    let text = |share: Option<&f64>| share.map(f64::to_string).unwrap_or_default();
+    columns.extend(struck.map(|(name, share)| (name.to_owned(), text(share))));
     columns
 }
 

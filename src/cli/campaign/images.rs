@@ -32,7 +32,8 @@ pub(super) struct AnswerKey {
 impl AnswerKey {
     pub fn keep_clean(&mut self, answers: Vec<Answer>) -> Score {
         self.clean = answers;
-        self.score(&self.clean)
+        let unanswered = self.clean.iter().filter(|answer| answer.is_none()).count();
+        self.score(&self.clean).with_unanswered(unanswered as u64)
     }
 
     #[cfg(feature = "torch")]
