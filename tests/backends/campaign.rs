@@ -229,7 +229,7 @@ fn a_changed_or_bad_campaign_is_refused_and_nothing_is_lost() {
     refuses(&model, &plan(&["flips=1"], &["off"], 3), "trials was 2, and is now 3");
     refuses(&Model::f32(REFERENCE, &[601]), &good, "the hash of its weights differs");
     refuses(&model, &plan(&["flips=1"], &["exakt"], 2), "unknown policy `exakt`");
-    refuses(&model, &plan(&["flips=1,tensors=each:x*"], &["off"], 2), "no float tensor matches");
+    refuses(&model, &plan(&["flips=1,tensors=each:x*"], &["off"], 2), "no tensor matches");
     refuses(&model, &plan(&["flips=1"], &["off"], 0), "trials must be");
 
     let log = fs::File::open(folder.path().join("trials.jsonl")).unwrap();
@@ -240,6 +240,6 @@ fn a_changed_or_bad_campaign_is_refused_and_nothing_is_lost() {
 
     fs::write(folder.path().join("trials-0-of-2.jsonl"), "\n{\"trial\": 1}\n").unwrap();
     refuses(&model, &good, "line 2 is not a trial");
-    fs::write(folder.path().join("manifest.json"), r#"{"format": 2}"#).unwrap();
-    refuses(&model, &good, "has format 2");
+    fs::write(folder.path().join("manifest.json"), r#"{"format": 3}"#).unwrap();
+    refuses(&model, &good, "has format 3");
 }
