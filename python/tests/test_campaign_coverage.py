@@ -80,7 +80,7 @@ def test_packed_int8_weights_are_struck_and_the_guard_is_seen_to_miss_them():
         outputs.append(faulty)
         return clean.argmax(1) == faulty.argmax(1)
 
-    faults = ["at=module.2.weight[5],bits=7", "ber=1e-2"]
+    faults = ["at=module.2.weight[5],bits=7", "ber=1e-2,tensors=*.weight"]
     with pytest.warns(UserWarning, match="out of any guard's reach"):
         result = bitmend.campaign(model, [x], faults, ["off", "exact"], trials=1, compare=compare)
     coverage = result.manifest["coverage"]
