@@ -13,6 +13,9 @@ TORCHVISION_VERSION=0.26.0
 RAY_VERSION=2.61.0
 # ONNX Runtime otherwise reports its use over the network.
 export ORT_DISABLE_TELEMETRY=1
+# Packages are installed without bytecode, since few of their modules are ever imported. Unless
+# Python keeps what it compiles, each of the tests' many processes compiles torch again.
+unset PYTHONDONTWRITEBYTECODE
 
 say() { printf '%s\n' "$*" >&2; }
 fail() { say "error: $*"; exit 2; }
@@ -39,7 +42,8 @@ need_python_packages() {
     done
     [ ${#missing[@]} -eq 0 ] && return
     say "Installing ${missing[*]} from PyPI into .deps/venv"
-    "$PYTHON" -m pip install --quiet "${missing[@]}" >&2 || fail "cannot install ${missing[*]}"
+    "$PYTHON" -m pip install --quiet --no-compile "${missing[@]}" >&2 ||
+        fail "cannot install ${missing[*]}"
 }
 
 # What the tests import besides torch: Python's, and the scripts with which Rust's make their files.
