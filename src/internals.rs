@@ -1,5 +1,6 @@
 //! Handles for this project's tests and benchmarks. Nothing here is stable.
 
+use std::borrow::Borrow;
 use std::ops::Range;
 
 pub use crate::backend::Engine;
@@ -51,8 +52,8 @@ pub fn scrub_repair(guard: &Guard) {
 
 /// The guard's check data and descriptors on each device, to inject faults into. The regions are
 /// valid until the guard is resealed, detached or dropped; there are none while it is suspended.
-pub fn check_data(guard: &Guard) -> Vec<Region> {
-    guard.check_data()
+pub fn check_data(guard: impl Borrow<Guard>) -> Vec<Region> {
+    guard.borrow().check_data()
 }
 
 /// Where the digests, the parity and the codes lie in the first device's check data, if it
@@ -113,8 +114,8 @@ pub unsafe fn write(device: Device, address: usize, bytes: &[u8]) -> Result<()> 
 /// # Panics
 ///
 /// If the guard cannot scan.
-pub fn bare_read(guard: &Guard) -> u64 {
-    guard.bare_read().expect("a bare read needs a guard that can scan")
+pub fn bare_read(guard: impl Borrow<Guard>) -> u64 {
+    guard.borrow().bare_read().expect("a bare read needs a guard that can scan")
 }
 
 /// The memory through which captured graphs find the first device's check data, if it is a GPU.

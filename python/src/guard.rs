@@ -187,6 +187,6 @@ impl Guard {
 
     /// For benchmarks: reads the weights as a scan does, and does nothing with them.
     fn bare_read(&self, py: Python<'_>) -> u64 {
-        py.detach(|| internals::bare_read(&internals::guard_of(&self.0)))
+        py.detach(|| internals::bare_read(internals::guard_of(&self.0)))
     }
 }
