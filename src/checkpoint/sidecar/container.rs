@@ -6,6 +6,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::path::Path;
 
+use super::NO_SEAL_ADVICE;
 use super::index::{Index, Kept, Span, compress};
 use crate::backend::cpu::Vectors;
 use crate::checkpoint::Input;
@@ -131,9 +132,7 @@ impl Preamble {
         let field = |at: usize, len: usize| little_endian(&bytes[at..at + len]);
         let size = |at: usize| usize::try_from(field(at, 8)).unwrap_or(usize::MAX);
         match field(8, 4) {
-            _ if !bytes.starts_with(MAGIC) => {
-                Err("not a seal; `bitmend seal` makes one".to_owned())
-            }
+            _ if !bytes.starts_with(MAGIC) => Err(format!("not a seal; {NO_SEAL_ADVICE}")),
             version if version > VERSION.into() => Err(format!(
                 "a seal of version {version}, newer than this Bitmend, which reads up to version \
                  {VERSION}; upgrade Bitmend"
@@ -178,7 +177,7 @@ pub(super) struct Seal {
 impl Seal {
     pub fn open(path: &Path) -> Result<Self> {
         if !path.exists() {
-            return Err(Error::file(path, "there is no such seal; `bitmend seal` makes one"));
+            return Err(Error::file(path, format!("there is no such seal; {NO_SEAL_ADVICE}")));
         }
         Self::read(Input::open(path)?)
     }

@@ -26,6 +26,10 @@ use crate::error::{Error, Result};
 
 const ENDING: &str = ".bitmend";
 
+/// Whoever wants to verify a copy doubts it, and a seal made from that copy would pass its damage.
+const NO_SEAL_ADVICE: &str =
+    "name the original's seal, or run `bitmend seal` on a copy that you know to be intact";
+
 /// Where the seal of a whole folder goes by default.
 pub(crate) fn path_for_all(folder: &Path) -> PathBuf {
     folder.join("all.bitmend")
@@ -55,10 +59,9 @@ pub(crate) fn find(path: &Path) -> Result<PathBuf> {
     }
     match &shards::list(path, ENDING)?[..] {
         [only] => Ok(only.clone()),
-        [] if usual.is_err() => Err(Error::file(
-            path,
-            "there is no seal in this folder; `bitmend seal --all` makes one",
-        )),
+        [] if usual.is_err() => {
+            Err(Error::file(path, format!("there is no seal in this folder; {NO_SEAL_ADVICE}")))
+        }
         _ => usual,
     }
 }

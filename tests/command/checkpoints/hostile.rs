@@ -213,4 +213,5 @@ fn a_seal_that_cannot_be_used_says_why() {
         seal[64..end].fill(0);
     });
     refuses(&mut folder.command("verify m --seal absent"), "no such seal");
+    refuses(&mut folder.command("verify m --seal absent"), "a copy that you know to be intact");
 }
