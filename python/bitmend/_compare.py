@@ -15,7 +15,7 @@ they agree: as a whole, or by input."""
 NAMES = ("top-1", "boxes", "tokens")
 NO_CLASS = -1
 """The top class of scores that hold NaN."""
-ADVICE = 'pass compare= a function, "boxes" or "tokens"'
+ADVICE = 'pass compare= a function, or "boxes" for a detector, or "tokens" to generate text'
 
 Detection = tuple[Sequence[float], float, float]
 """The corners, the score and the class."""

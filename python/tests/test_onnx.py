@@ -377,3 +377,9 @@ def test_a_campaign_on_ray_gives_the_same_records(session):
         return sorted((r["trial"], r["outcome"], r["changed"]) for r in result.records)
 
     assert records(ray_workers=1) == records()
+
+
+@pytest.mark.parametrize("fault", ["at={}[0]", "flips=1,tensors={}"])
+def test_a_fault_under_the_files_name_is_told_the_name_of_the_engines_copy(path, fault):
+    with pytest.raises(ValueError, match=r"one is named fc\.weight:packed"):
+        bitmend.inject(ort.InferenceSession(path), fault.format("fc.weight"))

@@ -157,8 +157,15 @@ pub(crate) unsafe fn strike(strikes: Vec<Strike>, fault: &Fault) -> Result<Injec
 fn lay_out(regions: &[Region], fault: &Fault) -> Result<Vec<Layout>> {
     regions.iter().try_for_each(Region::validate)?;
     let candidates = regions.iter().filter(|region| fault.may_strike(&region.name));
-    let example =
-        regions.first().map_or("there are none".into(), |r| format!("one is named {}", r.name));
+    // An engine's copy of a tensor has the tensor's name and a suffix.
+    let copy = regions.iter().find(|region| {
+        region.name.match_indices(':').any(|(end, _)| match &fault.kind {
+            Kind::At { tensor, .. } => region.name[..end] == *tensor,
+            _ => fault.may_strike(&region.name[..end]),
+        })
+    });
+    let example = copy.or(regions.first());
+    let example = example.map_or("there are none".into(), |r| format!("one is named {}", r.name));
     let chosen: Vec<Region> = match &fault.kind {
         Kind::At { tensor, index } => {
             let region = candidates.into_iter().find(|region| region.name == *tensor);
