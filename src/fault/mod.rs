@@ -157,20 +157,11 @@ pub(crate) unsafe fn strike(strikes: Vec<Strike>, fault: &Fault) -> Result<Injec
 fn lay_out(regions: &[Region], fault: &Fault) -> Result<Vec<Layout>> {
     regions.iter().try_for_each(Region::validate)?;
     let candidates = regions.iter().filter(|region| fault.may_strike(&region.name));
-    // An engine's copy of a tensor has the tensor's name and a suffix.
-    let copy = regions.iter().find(|region| {
-        region.name.match_indices(':').any(|(end, _)| match &fault.kind {
-            Kind::At { tensor, .. } => region.name[..end] == *tensor,
-            _ => fault.may_strike(&region.name[..end]),
-        })
-    });
-    let example = copy.or(regions.first());
-    let example = example.map_or("there are none".into(), |r| format!("one is named {}", r.name));
+    let unmatched = |what| fault.refuse(format!("{what}; {}", suggest_name(regions, fault)));
     let chosen: Vec<Region> = match &fault.kind {
         Kind::At { tensor, index } => {
             let region = candidates.into_iter().find(|region| region.name == *tensor);
-            let region = region
-                .ok_or_else(|| fault.refuse(format!("no tensor has that name; {example}")))?;
+            let region = region.ok_or_else(|| unmatched("no tensor has that name"))?;
             if *index >= region.count() {
                 return Err(fault.refuse(format!("{tensor} has only {} elements", region.count())));
             }
@@ -181,7 +172,7 @@ fn lay_out(regions: &[Region], fault: &Fault) -> Result<Vec<Layout>> {
         _ => candidates.filter(|region| region.count() > 0).cloned().collect(),
     };
     if chosen.is_empty() {
-        return Err(fault.refuse(format!("no tensor matches; {example}")));
+        return Err(unmatched("no tensor matches"));
     }
     let mut devices = BTreeMap::<_, Vec<_>>::new();
     for region in chosen {
@@ -194,4 +185,17 @@ fn lay_out(regions: &[Region], fault: &Fault) -> Result<Vec<Layout>> {
         devices.entry(region.device).or_default().push((region, runs));
     }
     Ok(devices.into_iter().map(|(device, regions)| Layout::new(device, regions)).collect())
+}
+
+/// The hint for a `fault` that names none of `regions`.
+fn suggest_name(regions: &[Region], fault: &Fault) -> String {
+    // An engine's copy of a tensor has the tensor's name and a suffix.
+    let copy = regions.iter().find(|region| {
+        region.name.match_indices(':').any(|(end, _)| match &fault.kind {
+            Kind::At { tensor, .. } => region.name[..end] == *tensor,
+            _ => fault.may_strike(&region.name[..end]),
+        })
+    });
+    let example = copy.or(regions.first());
+    example.map_or("there are none".into(), |region| format!("one is named {}", region.name))
 }
