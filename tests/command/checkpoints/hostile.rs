@@ -212,6 +212,8 @@ fn a_seal_that_cannot_be_used_says_why() {
         let end = seal.len() - 128;
         seal[64..end].fill(0);
     });
-    refuses(&mut folder.command("verify m --seal absent"), "no such seal");
-    refuses(&mut folder.command("verify m --seal absent"), "a copy that you know to be intact");
+    refuses(
+        &mut folder.command("verify m --seal absent"),
+        "no such seal; name the original's seal, or run `bitmend seal` on a copy that you know",
+    );
 }
