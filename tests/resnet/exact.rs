@@ -93,6 +93,8 @@ fn a_wiped_run_of_64_kib_is_rebuilt_anywhere() {
     let mut rng = ChaCha8Rng::seed_from_u64(3);
     for name in ["resnet50", "resnet18"] {
         let mut real = Real::load(name, Kind::Float, Config::default());
+        // A wipe crosses tensors that are neighbours in memory.
+        real.weights.sort_by_key(|weight| weight.tensor.data_ptr());
         let last = real.size() - RUN;
         let mut starts = vec![0, last];
         starts.extend((0..6).map(|_| rng.random_range(0..last)));

@@ -10,7 +10,7 @@ use tch::{Device, Kind, Tensor};
 
 pub struct Real {
     pub model: Guarded,
-    /// In the order of their addresses.
+    /// In the order of their names, so that a seed picks the same elements in every run.
     pub weights: Vec<Weight>,
     pub photo: Tensor,
     logits: Vec<u8>,
@@ -66,7 +66,7 @@ impl Real {
         vs.load(pretrained(name).unwrap()).unwrap();
         vs.set_kind(kind);
         let mut weights: Vec<_> = vs.variables().into_iter().map(Weight::new).collect();
-        weights.sort_by_key(|weight| weight.tensor.data_ptr());
+        weights.sort_by(|a, b| a.name.cmp(&b.name));
 
         let cat = &photos::fetch().unwrap()[0];
         let photo = Preprocess::default().load(cat).unwrap().to_kind(kind);
