@@ -3,25 +3,25 @@
 
 use std::ops::Range;
 
+pub use crate::backend::machine::cpu_summary;
 pub use crate::campaign::activations::{Activations, Flip, Outputs, Verdict};
 pub use crate::campaign::boxes::{Detection, boxes_agree};
+use crate::campaign::fault::Injection;
 pub use crate::campaign::manifest::Manifest;
 pub use crate::campaign::record::Record;
+#[cfg(feature = "cli")]
+pub use crate::campaign::render::text as campaign_table;
 pub use crate::campaign::store::Results;
 pub use crate::campaign::trial::Trials;
+#[cfg(feature = "cli")]
+pub use crate::cli::overhead::{Plot, Samples};
+#[cfg(feature = "cli")]
+pub use crate::cli::terminal::progress;
 use crate::dtype::DType;
-use crate::fault::Injection;
+pub use crate::guard::{Forward, News, Scope, Updating};
 pub use crate::log::Line;
-pub use crate::machine::cpu_summary;
-pub use crate::protocol::{Forward, News, Scope, Updating};
 use crate::region::Region;
-#[cfg(feature = "cli")]
-pub use crate::render::overhead::{Plot, Samples};
-#[cfg(feature = "cli")]
-pub use crate::render::text as campaign_table;
 pub use crate::runtime::Runtime;
-#[cfg(feature = "cli")]
-pub use crate::terminal::progress;
 
 /// The part of an injection that lies in the tensors whose names `keep` accepts.
 pub fn part_of(injection: &Injection, keep: impl Fn(&str) -> bool) -> Injection {
@@ -36,5 +36,5 @@ pub fn memory_of(region: &Region) -> (Range<usize>, DType) {
 
 /// Notes which process this is, so that a child forked from now on keeps off its thread pools.
 pub fn remember_process() {
-    crate::parallel::forked();
+    crate::support::parallel::forked();
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::error::{Error, Result};
-use crate::text::printable;
+use crate::support::text::printable;
 
 /// Declares an option whose values are words, with its parser and its printer.
 macro_rules! choice {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::error::Error;
-use crate::text::printable;
+use crate::support::text::printable;
 
 /// Where a region lives. Parses from `cpu`, `cuda` and `cuda:N`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use crate::report::{Damage, list_damage};
-use crate::text::printable;
+use crate::support::text::printable;
 
 /// The result of a fallible Bitmend call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -5,12 +5,12 @@ use std::ops::Range;
 
 pub use crate::backend::Engine;
 pub use crate::backend::cpu::Isa;
+pub use crate::backend::machine::{CpuSummary, CudaDevice, CudaSummary, cpu_summary, cuda_summary};
 use crate::backend::memory;
 pub use crate::checkpoint::fuzz;
-use crate::guard::Seal;
-pub use crate::guard::{GRACE, Step};
 pub use crate::log::Line;
-pub use crate::machine::{CpuSummary, CudaDevice, CudaSummary, cpu_summary, cuda_summary};
+use crate::seal::Seal;
+pub use crate::seal::{GRACE, Step};
 use crate::{Config, Device, Guard, Policy, Region, Result};
 
 /// Makes `engine` scan host memory.
@@ -66,7 +66,7 @@ pub fn code_bytes(guard: &Guard) -> Option<[Range<usize>; 3]> {
 /// What `Guarded` would say to the loaded libtorch if it had this version, or its own.
 #[cfg(feature = "torch")]
 pub fn check_libtorch(version: Option<[u8; 3]>) -> Option<Result<()>> {
-    let mut library = crate::torch::libtorch::Library::find()?;
+    let mut library = crate::engines::torch::libtorch::Library::find()?;
     library.version = version.unwrap_or(library.version);
     Some(library.check())
 }

@@ -18,53 +18,37 @@ mod choices;
 pub mod cli;
 mod code;
 mod config;
-#[cfg(all(feature = "cli", feature = "models"))]
-mod dataset;
 mod device;
 mod dtype;
+mod engines;
 mod error;
-mod fault;
-mod forks;
 mod guard;
 #[doc(hidden)]
 pub mod internals;
-mod interval;
 mod log;
-mod machine;
-#[cfg(feature = "onnx")]
-pub mod onnx;
-mod parallel;
-mod protocol;
 mod region;
-#[cfg(feature = "cli")]
-mod render;
 mod report;
 mod runtime;
+mod seal;
 mod stats;
-#[cfg(feature = "cli")]
-#[cfg_attr(not(feature = "models"), allow(dead_code, reason = "some of it serves only models"))]
-mod terminal;
-mod text;
-#[cfg(feature = "torch")]
-mod torch;
-#[cfg(all(feature = "cli", feature = "models"))]
-#[doc(hidden)]
-pub mod zoo;
+mod support;
 
 /// For putting a new engine under the guard: implement [`Adapter`](adapter::Adapter), and run each
 /// forward through [`Protected`](adapter::Protected).
 pub mod adapter {
-    pub use crate::protocol::{Adapter, Hold, OwnWrites, Protected, Weight, Weights};
+    pub use crate::guard::{Adapter, Hold, OwnWrites, Protected, Weight, Weights};
 }
 
 pub use campaign::campaign;
+pub use campaign::fault::{Change, Fault, Injection, inject};
 pub use config::{Backup, Config, OnFailure, OnUpdate, Policy, Statistics};
 pub use device::{Device, Stream};
 pub use dtype::DType;
+#[cfg(feature = "onnx")]
+pub use engines::onnx;
+#[cfg(feature = "torch")]
+pub use engines::torch::Guarded;
 pub use error::{Error, IntegrityError, Result, WeightsChanged};
-pub use fault::{Change, Fault, Injection, inject};
-pub use guard::{Guard, Pending, Update};
 pub use region::Region;
 pub use report::{Condition, Coverage, Damage, Event, Health, Report, Stats, TensorCoverage, Tier};
-#[cfg(feature = "torch")]
-pub use torch::Guarded;
+pub use seal::{Guard, Pending, Update};

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::text::printable;
+use crate::support::text::printable;
 
 /// The memory of one tensor.
 ///

@@ -10,7 +10,7 @@ use serde::Serialize;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::region::Region;
-use crate::text::{first_few, printable};
+use crate::support::text::{first_few, printable};
 
 /// What one scan found and did.
 #[derive(Debug, Clone, PartialEq, Serialize)]

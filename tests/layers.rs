@@ -5,20 +5,19 @@ use std::path::Path;
 
 /// From the bottom up. Modules in one layer may not use each other.
 const LAYERS: &[&[&str]] = &[
-    &["text", "dtype", "parallel", "forks", "interval", "log"],
+    &["support", "dtype", "log"],
     // The crate's vocabulary, whose types name one another.
     &["error+report+region+device+choices+runtime"],
     &["code", "stats"],
     &["backend"],
-    &["config", "fault"],
+    &["config"],
     &["checkpoint"],
+    &["seal"],
     &["guard"],
-    &["protocol"],
-    &["torch", "onnx"],
-    &["machine", "terminal", "campaign"],
-    &["zoo"],
-    &["dataset", "render"],
-    &["cli", "binding", "internals"],
+    &["engines"],
+    &["campaign"],
+    &["cli"],
+    &["binding", "internals"],
 ];
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use bitmend::zoo::{photos, pretrained};
+use bitmend::cli::zoo::{photos, pretrained};
 
 use bitmend::internals;
 

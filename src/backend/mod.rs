@@ -10,6 +10,7 @@ pub(crate) mod cuda;
 mod findings;
 mod host;
 mod layout;
+pub(crate) mod machine;
 pub(crate) mod memory;
 mod reference;
 mod tables;

@@ -9,9 +9,9 @@ use rand::seq::index::sample;
 use rand_chacha::ChaCha8Rng;
 use serde::{Deserialize, Deserializer, Serialize};
 
+use crate::campaign::fault::Fault;
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::fault::Fault;
 
 /// The policy that clamps each layer's output to its clean range.
 pub(super) const CLAMP: &str = "clamp-activations";

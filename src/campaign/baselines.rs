@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::kept::Kept;
 use crate::backend::memory;
+use crate::campaign::fault::{Change, Place};
 use crate::device::Device;
 use crate::error::Result;
-use crate::fault::{Change, Place};
 use crate::stats::Float;
 
 /// Clamps each float tensor to the range of its clean values. NaN becomes zero first.

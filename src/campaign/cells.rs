@@ -6,10 +6,10 @@ use super::activations::{Flip, Outputs};
 use super::kept::Kept;
 use super::sweep::{self, Cell, Names};
 use super::{Plan, worst};
+use crate::campaign::fault::parse::refuse;
+use crate::campaign::fault::{self, Neighbours, Strike};
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::fault::parse::refuse;
-use crate::fault::{self, Neighbours, Strike};
 use crate::region::Region;
 use crate::stats::Float;
 

@@ -9,7 +9,7 @@ use super::Description;
 use super::activations::{Output, Outputs};
 use super::kept::{Kept, Piece};
 use super::sweep::{Cell, is_aimed};
-use crate::text::{and_more, counted, percent, printable, size};
+use crate::support::text::{and_more, counted, percent, printable, size};
 
 /// Under this share, results are not the model's but only a part's.
 const LOW: f64 = 0.9;

@@ -6,11 +6,11 @@ use std::time::Instant;
 use super::baselines::{self, Clamp};
 use super::kept::Kept;
 use super::{Description, Plan, Workload, activations};
+use crate::campaign::fault::{Change, Place, Strike};
 use crate::config::{Backup, Policy};
 use crate::error::{Error, Result};
-use crate::fault::{Change, Place, Strike};
-use crate::guard::Guard;
 use crate::region::Region;
+use crate::seal::Guard;
 
 pub(super) enum Defence {
     Off,

@@ -9,9 +9,9 @@ use sha2::{Digest, Sha256};
 use crate::backend::{Layout, memory};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::parallel;
 use crate::region::Region;
-use crate::text::printable;
+use crate::support::parallel;
+use crate::support::text::printable;
 
 /// Weights are compared and restored in pieces of at most this size, and differences are listed in
 /// lines of that one.

@@ -10,10 +10,14 @@ pub(crate) mod boxes;
 mod cells;
 pub(crate) mod coverage;
 mod defence;
+pub(crate) mod fault;
+pub(crate) mod interval;
 mod kept;
 pub(crate) mod manifest;
 pub(crate) mod plan;
 pub(crate) mod record;
+#[cfg(feature = "cli")]
+pub(crate) mod render;
 pub(crate) mod store;
 pub(crate) mod sweep;
 mod tally;
@@ -30,9 +34,9 @@ pub use self::plan::Plan;
 use self::store::Results;
 pub use self::tally::{Rates, Tally};
 use self::trial::Trials;
+pub use crate::campaign::interval::Estimate;
 use crate::config::Config;
 use crate::error::{Error, Result};
-pub use crate::interval::Estimate;
 use crate::region::Region;
 
 /// A model and the inputs that it is to answer.

@@ -6,10 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use super::manifest::{FORMAT, Manifest};
 use super::{activations, sweep};
+use crate::campaign::interval;
 use crate::config::{Config, OnFailure};
 use crate::error::{Error, Result};
-use crate::interval;
-use crate::text::printable;
+use crate::support::text::printable;
 
 /// Every trial is kept in memory, and more than this would take gigabytes.
 pub(super) const MAX_TRIALS: u64 = 10_000_000;

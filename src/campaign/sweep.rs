@@ -1,9 +1,9 @@
 //! The fault language of campaigns: the injector's, with sweeps, `worst=N` and `activations=N`.
 
 use super::activations::ActivationFault;
+use crate::campaign::fault::Fault;
+use crate::campaign::fault::parse::{self, bytes, refuse};
 use crate::error::Result;
-use crate::fault::Fault;
-use crate::fault::parse::{self, bytes, refuse};
 
 /// More faults than this are a typing error.
 const MAX_FAULTS: usize = 100_000;

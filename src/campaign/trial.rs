@@ -13,12 +13,12 @@ use super::record::{ActivationSite, Outcome, Record, Site};
 use super::sweep::Cell;
 use super::{Plan, Score, Workload};
 use crate::backend::memory;
+use crate::campaign::fault::{self, Change, Strike};
 use crate::code::mix;
 use crate::config::Policy;
 use crate::error::{Error, Result};
-use crate::fault::{self, Change, Strike};
 use crate::region::Region;
-use crate::text::printable;
+use crate::support::text::printable;
 
 /// How many of the last passes are remembered. Policies often leave the very same damage.
 const REMEMBERED: usize = 4;

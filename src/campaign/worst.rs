@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use super::kept::Kept;
+use crate::campaign::fault::parse::refuse;
+use crate::campaign::fault::{Fault, Place, Strike};
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::fault::parse::refuse;
-use crate::fault::{Fault, Place, Strike};
 use crate::stats::Float;
 
 /// An error in an early layer spreads through all that follow.

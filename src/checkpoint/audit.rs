@@ -8,8 +8,8 @@ use super::input::{Data, PIECE_BYTES, split};
 use super::output::Output;
 use super::{Checkpoint, Part, Progress, Storage, Tensor};
 use crate::error::{Error, Result};
-use crate::parallel;
 use crate::stats::{self, Bounds, Float, Summary, Values};
+use crate::support::parallel;
 
 /// The most suspects listed for one tensor. All are counted and repaired.
 const LISTED_SUSPECTS: usize = 64;

@@ -14,11 +14,10 @@ pub(crate) mod folder;
 mod format;
 pub mod fuzz;
 mod gguf;
-pub(crate) mod inject;
 mod input;
 mod legacy;
 pub(crate) mod names;
-mod onnx;
+pub(crate) mod onnx;
 mod open;
 pub(crate) mod output;
 mod pickle;
@@ -123,7 +122,7 @@ impl Checkpoint {
     }
 
     /// Fills `outputs` with the files as they are.
-    fn copy(&self, outputs: &mut [Output], progress: Progress<'_>) -> Result<()> {
+    pub(crate) fn copy(&self, outputs: &mut [Output], progress: Progress<'_>) -> Result<()> {
         for (output, part) in outputs.iter_mut().zip(&self.parts) {
             output.copy(&part.input, part.input.len(), progress)?;
             output.release()?;

@@ -20,7 +20,7 @@ const MAX_TEXT_BYTES: usize = 1 << 16;
 
 /// The type of a tensor whose elements are stored with a variable length. Damage there is named,
 /// but it has no elements at fixed places to audit or to flip.
-pub(super) const VARINTS: &str = "varints";
+pub(crate) const VARINTS: &str = "varints";
 
 /// ONNX's number for each type, the type to handle it as, and our name if it differs.
 const TYPES: &[(u64, DType, Option<&str>)] = &[

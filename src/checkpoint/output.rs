@@ -127,7 +127,7 @@ impl Output {
     }
 
     /// Says that the file will not be used for a while, so that one of very many is closed.
-    pub(super) fn release(&mut self) -> Result<()> {
+    pub(crate) fn release(&mut self) -> Result<()> {
         self.store_block().map_err(|error| unwritable(&self.path, &error))?;
         self.file.take_if(|_| self.staging.is_some());
         Ok(())
@@ -148,7 +148,7 @@ impl Output {
     }
 
     /// What has been written, as memory. Changes to it do not reach the file.
-    pub(super) fn map(&mut self) -> Result<MmapMut> {
+    pub(crate) fn map(&mut self) -> Result<MmapMut> {
         // SAFETY: the file is this process's own until it is finished, and it never shrinks.
         let map = self
             .file()

@@ -12,7 +12,7 @@ use crate::checkpoint::Checkpoint;
 use crate::checkpoint::audit::{self, Suspect, TensorAudit};
 use crate::config::Config;
 use crate::error::Result;
-use crate::text::{counted, printable};
+use crate::support::text::{counted, printable};
 
 #[derive(clap::Args)]
 pub(super) struct Args {

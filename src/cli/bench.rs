@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use super::Outcome;
 use super::model_args::ModelArgs;
 use super::output::Output;
+pub use crate::cli::overhead::{Plot, Samples};
 use crate::error::Result;
-pub use crate::render::overhead::{Plot, Samples};
 
 #[derive(clap::Args)]
 #[cfg_attr(not(feature = "models"), allow(dead_code))]
@@ -44,8 +44,8 @@ mod with_models {
 
     use super::{Args, Outcome, Output, Plot, Result, Samples};
     use crate::cli::output;
-    use crate::render::overhead::Variant;
-    use crate::zoo::{Timed, Work};
+    use crate::cli::overhead::Variant;
+    use crate::cli::zoo::{Timed, Work};
     use crate::{Config, Policy};
 
     const WARM_UP_ROUNDS: u32 = 2;

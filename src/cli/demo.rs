@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use super::Outcome;
 use super::model_args::ModelArgs;
 use super::output::Output;
+use crate::campaign::fault::Fault;
 use crate::error::Result;
-use crate::fault::Fault;
 
 #[derive(clap::Args)]
 #[cfg_attr(not(feature = "torch"), allow(dead_code))]
@@ -42,8 +42,8 @@ mod with_torch {
 
     use super::{Args, Outcome, Output, Result};
     use crate::cli::output::{self, Table};
-    use crate::text::printable;
-    use crate::zoo::{Answer, Classifier, check_image, photos};
+    use crate::cli::zoo::{Answer, Classifier, check_image, photos};
+    use crate::support::text::printable;
     use crate::{Config, Error, Guarded, Policy};
 
     /// The last column has a fault of its own, which no other could repair.

@@ -6,8 +6,8 @@ use serde::Serialize;
 
 use super::Outcome;
 use super::output::{Output, Table};
+use crate::backend::machine::{self, CudaDevice, CudaSummary};
 use crate::error::Result;
-use crate::machine::{self, CudaDevice, CudaSummary};
 use crate::{Config, DType, Guard, Region, inject};
 
 /// The protections that need Linux, each as what happens without it.
@@ -88,8 +88,8 @@ fn torch() -> Option<Torch> {
 
 #[cfg(feature = "torch")]
 fn torch() -> Option<Torch> {
-    use crate::torch::libtorch;
-    use crate::zoo::{hub, photos};
+    use crate::cli::zoo::{hub, photos};
+    use crate::engines::torch::libtorch;
 
     let shown = |path: std::path::PathBuf| path.to_string_lossy().into_owned();
     let (library, cuda) = (libtorch::Library::find(), libtorch::cuda_devices());

@@ -6,10 +6,11 @@ use serde::Serialize;
 
 use super::Outcome;
 use super::output::{self, Output, Table};
-use crate::checkpoint::{self, Checkpoint, inject};
+use crate::campaign::fault::file;
+use crate::campaign::fault::{Change, Fault};
+use crate::checkpoint::{self, Checkpoint};
 use crate::error::{Error, Result};
-use crate::fault::{Change, Fault};
-use crate::text::{counted, printable};
+use crate::support::text::{counted, printable};
 
 /// The most rows that the text shows. The fault list has them all.
 const ROWS: usize = 20;
@@ -55,7 +56,7 @@ pub(super) fn run(args: Args, out: &Output) -> Result<Outcome> {
     let mut list_file = checkpoint.overwrite(args.force).file(list_path.as_ref())?;
 
     let injection = output::with_bytes("Writing", checkpoint.len(), |done| {
-        inject::inject(&checkpoint, &fault, args.seed, &mut outputs, done)
+        file::inject(&checkpoint, &fault, args.seed, &mut outputs, done)
     })?;
     let mut inputs = checkpoint.parts.iter().map(|part| &part.input);
     let crc = inputs.try_fold(0, |crc, input| input.crc(crc, 0..input.len()))?;

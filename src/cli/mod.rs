@@ -4,27 +4,32 @@
 mod audit;
 pub mod bench;
 mod campaign;
+#[cfg(feature = "models")]
+mod dataset;
 mod demo;
 mod destination;
 mod doctor;
 mod inject;
 mod model_args;
+pub(crate) mod overhead;
 pub mod report;
 mod run;
 mod seal;
+#[cfg_attr(not(feature = "models"), allow(dead_code, reason = "some of it serves only models"))]
+pub(crate) mod terminal;
 mod verify;
+#[cfg(feature = "models")]
+pub mod zoo;
 
 use std::ffi::OsString;
 
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{Parser, Subcommand};
 
+pub use crate::cli::terminal::progress;
+use crate::cli::terminal::{self as output, Output};
 use crate::error::{Error, Result};
-pub use crate::terminal::progress;
-use crate::terminal::{self as output, Output};
-use crate::text::printable;
-#[cfg(feature = "models")]
-pub use crate::zoo as model;
+use crate::support::text::printable;
 
 /// Finds and repairs bit flips in a model's weights.
 #[derive(Parser)]

@@ -27,7 +27,7 @@ impl ModelArgs {
 
     /// The model, unless this build lacks the engine that `subcommand` would need for it.
     #[cfg(feature = "models")]
-    pub(super) fn choice(&self, subcommand: &str) -> crate::Result<crate::zoo::Choice> {
+    pub(super) fn choice(&self, subcommand: &str) -> crate::Result<crate::cli::zoo::Choice> {
         let dtype = self.dtype.map(|dtype| match dtype {
             Precision::F32 => crate::DType::F32,
             Precision::F16 => crate::DType::F16,
@@ -35,7 +35,7 @@ impl ModelArgs {
             Precision::F64 => crate::DType::F64,
         });
         let (model, weights) = (self.model.clone(), self.weights.clone());
-        let choice = crate::zoo::Choice { model, weights, device: self.device, dtype };
+        let choice = crate::cli::zoo::Choice { model, weights, device: self.device, dtype };
         match choice.is_onnx() {
             true if !cfg!(feature = "onnx") => Err(crate::Error::file(
                 choice.model,

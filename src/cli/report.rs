@@ -8,11 +8,11 @@ use super::Outcome;
 use super::output::{self, Output};
 use crate::campaign::Tally;
 use crate::campaign::manifest::Manifest;
+use crate::campaign::render;
+pub use crate::campaign::render::text;
 use crate::campaign::store::Results;
 use crate::checkpoint::output::{self as files, Overwrite};
 use crate::error::Result;
-use crate::render;
-pub use crate::render::text;
 
 #[derive(clap::Args)]
 pub(super) struct Args {

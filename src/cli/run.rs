@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use super::Outcome;
 use super::model_args::ModelArgs;
 use super::output::Output;
+use crate::campaign::fault::Fault;
 use crate::config::{OnFailure, Statistics};
 use crate::error::Result;
-use crate::fault::Fault;
 
 #[derive(clap::Args)]
 #[cfg_attr(not(feature = "models"), allow(dead_code))]
@@ -61,7 +61,7 @@ mod with_models {
 
     use super::{Args, Guarding, Outcome, Output, Result};
     use crate::cli::output::{self, Table};
-    use crate::zoo::{Answer, check_image};
+    use crate::cli::zoo::{Answer, check_image};
     use crate::{Backup, Config, Error, Policy};
 
     #[derive(Serialize)]

@@ -10,7 +10,7 @@ use super::verify::left_out_note;
 use crate::checkpoint::{self, Checkpoint, Tensor, audit, folder, sidecar};
 use crate::config::Config;
 use crate::error::Result;
-use crate::text::{counted, printable};
+use crate::support::text::{counted, printable};
 
 #[derive(clap::Args)]
 #[command(after_help = "A seal detects accidents. It is no signature: whoever can change the \

@@ -11,7 +11,7 @@ use super::output::{self, Output, Table};
 use crate::checkpoint::sidecar;
 use crate::checkpoint::sidecar::verify::{Difference, Sealed};
 use crate::error::{Error, Result};
-use crate::text::{counted, printable};
+use crate::support::text::{counted, printable};
 
 /// The most rows that the text shows. `--json` has them all.
 const ROWS: usize = 40;

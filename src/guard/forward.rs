@@ -1,292 +1,202 @@
-//! The protocol around a forward: a scan ahead of it, and the verdict on its answer afterwards.
-//!
-//! On a GPU the forward is queued behind the scan before the host knows what that found. The device
-//! repairs inside tiles by itself. Any other damage reaches the forward, whose answer is refused.
+//! The protocol around one forward: the scan ahead of it, and the verdict on its answer.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::{Duration, Instant};
 
-use smallvec::SmallVec;
-
-use super::Guard;
-use super::pass::Request;
-use super::scan::{self, Desk, Extent, Mode, Outcome};
-use super::state::State;
-use crate::backend::{Backend, Exposure, Findings, Lost, Queue, Receipt, Ticket};
-use crate::config::{Config, OnFailure};
-use crate::device::Stream;
+use super::follow::Moment;
+use super::gate::{Right, Ticket};
+use super::watcher::Watcher;
+use super::{Core, Protected};
+use crate::config::{OnFailure, OnUpdate};
 use crate::error::{Cause, Error, IntegrityError, Result};
-use crate::report::{Damage, Report};
+use crate::seal::{Extent, Guard, Pending, Request, is_passing};
 
-/// One item for each GPU, with the number of its shard.
-pub(super) type PerDevice<T> = SmallVec<[(usize, T); 2]>;
+/// How many times `recheck` runs a forward before it gives up.
+const TRIES: usize = 3;
 
-/// A scan that was started ahead of a forward. Hand it to [`Guard::finish`].
-///
-/// If it is dropped instead, what the scan found goes into a later report.
-#[derive(Debug)]
-#[must_use = "the forward's answer is not to be trusted until `Guard::finish` accepts this"]
-pub struct Pending {
-    /// From the devices that have been heard.
-    pub(crate) report: Report,
-    tickets: PerDevice<Ticket>,
-    /// Where the forward runs.
-    pub(crate) streams: SmallVec<[Stream; 2]>,
-    generation: u64,
-    /// The guard's counts before the forward.
-    pub(crate) disturbances: u64,
-    relapses: u64,
-    /// The time that it took to queue the scans.
-    spent: Duration,
+/// A forward in progress. Updates wait until it is finished or dropped.
+#[must_use = "the forward's answer is not to be trusted until `Protected::finish` accepts this"]
+pub struct Forward {
+    pending: Pending,
+    /// No other thread could have written to the weights when it began.
+    was_alone: bool,
+    epoch: Option<u64>,
+    running: Running,
+    _share: Ticket,
 }
 
-impl Pending {
-    pub(super) fn new(
-        state: &State,
-        streams: &[Stream],
-        tickets: PerDevice<Ticket>,
-        spent: Duration,
-    ) -> Self {
-        Self {
-            report: Report::CLEAN,
-            tickets,
-            streams: streams.into(),
-            generation: state.generation,
-            disturbances: state.disturbances(),
-            relapses: state.books.cells.relapses,
-            spent,
-        }
-    }
+struct Running(Arc<Watcher>);
 
-    pub(crate) fn is_queued(&self) -> bool {
-        !self.tickets.is_empty()
-    }
-
-    /// Fails unless the weights were the same from this scan to the `second`. A flip in between is
-    /// either found by that one or was counted by another, and both move the count.
-    pub(crate) fn rechecked(self, second: Self) -> Result<Report> {
-        if second.disturbances != self.disturbances {
-            return Err(IntegrityError::new(Cause::Disturbed, Vec::new()).into());
-        }
-        let (mut report, mut second) = (self.report, second.report);
-        if !second.damaged.is_empty() {
-            // Both scans report the damage that stands.
-            (report.damaged, second.approximate) = (Vec::new(), 0);
-        }
-        report.absorb(second);
-        Ok(report)
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.running.fetch_sub(1, SeqCst);
     }
 }
 
-/// True unless this is an error that another try would meet too.
-pub(crate) fn is_passing(verdict: &Result<()>) -> bool {
-    matches!(verdict, Ok(()) | Err(Error::Integrity(IntegrityError { retryable: true, .. })))
-}
-
-impl Guard {
-    /// Starts the scan that goes ahead of a forward. Run the forward next, then call
-    /// [`Self::finish`], even if the forward failed: damage may be why.
-    ///
-    /// `streams` names the stream that the forward will use on each GPU. The scan is queued there,
-    /// or captured if the stream is being captured, and is not waited for. Host memory, and a GPU
-    /// with no stream named or with live statistics, is scanned and repaired before this returns.
-    pub fn begin(&self, streams: &[Stream]) -> Result<Pending> {
-        self.pass_unasked(&Request { streams, queued: true, ..Request::now(Extent::Share) })
-    }
-
-    /// Waits for the scan that [`Self::begin`] started, but not for the forward. On an error, throw
-    /// the forward's answer away; if it is [retryable](IntegrityError::retryable), run it again.
-    ///
-    /// With several forwards in flight, each repair is in one report, not always its own forward's.
-    ///
-    /// After a repair, and under [`Config::recheck`], it does wait for the streams that `begin` was
-    /// given, which must still exist, and then reads weights again.
-    pub fn finish(&self, mut pending: Pending) -> Result<Report> {
-        self.collect(&mut pending, true)?;
-        let held = self.confirm(&pending);
-        if !self.config.recheck || !is_passing(&held) || !self.can_recheck(&pending)? {
-            return held.map(|()| pending.report);
-        }
-        let request = Request { streams: &pending.streams, ..Request::now(Extent::Whole) };
-        let second = self.pass_unasked(&request)?;
-        pending.rechecked(second).and_then(|report| held.map(|()| report))
-    }
-
-    /// Hears the scans that were queued. Without `may_write`, no region is touched.
-    pub(crate) fn collect(&self, pending: &mut Pending, may_write: bool) -> Result<()> {
-        if !pending.is_queued() {
-            return Ok(());
-        }
-        let start = Instant::now();
-        let wait = |(shard, ticket): (usize, Ticket)| Ok((shard, ticket.wait()?));
-        let receipts = pending.tickets.drain(..).map(wait).collect::<Result<PerDevice<_>>>()?;
-        let mode = if may_write { Mode::Repair } else { Mode::Look };
-        let hear =
-            |state: &mut State| state.hear(&self.config, pending.generation, &receipts, mode);
-        let (mut state, mut judgement) = self.attempt(self.state(), hear)?;
-        state.books.stats.time_scan(pending.spent + start.elapsed());
-        self.announce(state, &mut judgement.outcome.report);
-        pending.report.absorb(judgement.verdict()?);
-        Ok(())
-    }
-
-    /// False if [`Self::confirm`] has nothing to do.
-    pub(crate) fn has_to_confirm(&self, pending: &Pending) -> bool {
-        self.shared.is_watching_cells.load(SeqCst)
-            || self.shared.relapses.load(SeqCst) != pending.relapses
-    }
-
-    /// Fails unless the latest repairs have held since the scan.
-    pub(crate) fn confirm(&self, pending: &Pending) -> Result<()> {
-        if !self.has_to_confirm(pending) {
-            return Ok(());
-        }
-        let confirm = |state: &mut State| state.confirm(&self.config, &pending.streams, false);
-        let (state, error) = self.attempt(self.state(), confirm)?;
-        // Another thread's scan may have repaired the cell again.
-        let missed = state.books.cells.relapses != pending.relapses;
-        self.release(state, Vec::new(), &[]);
-        let error =
-            error.or_else(|| missed.then(|| IntegrityError::new(Cause::Relapsed, Vec::new())));
-        error.map_or(Ok(()), |error| Err(error.into()))
-    }
-
-    /// Whether there are weights to scan again after a forward. It fails if they are not the same.
-    pub(crate) fn can_recheck(&self, pending: &Pending) -> Result<bool> {
-        let state = self.state();
-        let is_same = state.disturbances() == pending.disturbances;
-        match &state.seal {
-            None if is_same => Ok(false),
-            Some(_) if state.suspended.is_none() => Ok(true),
-            _ => Err(IntegrityError::new(Cause::Disturbed, Vec::new()).into()),
-        }
-    }
-
-    /// Collects what scans found that ran without the host, and fails while known damage remains.
-    /// It starts no scan.
-    ///
-    /// After replaying a CUDA graph, call it before using the output: it waits for the graph's scan,
-    /// and fails with a [retryable](IntegrityError::retryable) error if a replay ran on damage.
-    pub fn poll(&self) -> Result<Report> {
-        let mut state = self.state();
-        let mut judgement = state.poll(&self.config)?;
-        let relapse = state.confirm(&self.config, &[], true);
-        let standing = state.books.cells.error(state.active()?);
-        self.announce(state, &mut judgement.outcome.report);
-        let report = judgement.verdict()?;
-        relapse?.or(standing).map_or(Ok(report), |error| Err(error.into()))
+impl Forward {
+    /// Changes whenever the weights may have, so that what was computed from them can be dropped.
+    /// `None` if this forward's scan is still running.
+    pub fn epoch(&self) -> Option<u64> {
+        self.epoch
     }
 }
 
-/// What queued scans found, and whether the forwards behind them can be trusted.
-struct Judgement {
-    outcome: Outcome,
-    /// The damage, as far as it is still known, that makes an answer worthless.
-    spoilt_by: Option<Vec<Damage>>,
+impl Core {
+    /// Does `work` as one of the forwards, with the turn. If it returns `None`, it is done again
+    /// once no other forward runs, and is told so.
+    pub(super) fn in_turn<T>(
+        &self,
+        work: impl Fn(&Arc<Watcher>, bool) -> Result<Option<T>>,
+    ) -> Result<(Ticket, T)> {
+        let share = self.gate.enter(Right::Share)?;
+        let turn = self.gate.enter(Right::Turn)?;
+        if let Some(done) = work(&self.watcher(), false)? {
+            return Ok((share, done));
+        }
+        drop((turn, share));
+        let _own = self.gate.enter(Right::Own)?;
+        let done = work(&self.watcher(), true)?;
+        Ok((self.gate.enter(Right::Share)?, done.expect("nothing waits once all is quiet")))
+    }
 }
 
-impl Judgement {
-    fn new(outcome: Outcome) -> Self {
-        Self { outcome, spoilt_by: None }
+impl Protected {
+    /// Scans and repairs the weights, and runs `forward` on them. Its answer is returned only if it
+    /// can be trusted. Under [`Config::recheck`](crate::Config::recheck) it may run three times.
+    pub fn run<T>(&self, forward: impl FnMut() -> Result<T>) -> Result<T> {
+        self.run_holding((), forward)
     }
 
-    fn expose(&mut self, exposure: Exposure, config: &Config, damage: impl Fn() -> Vec<Damage>) {
-        match exposure {
-            Exposure::None => {}
-            Exposure::KnownDamage if config.on_failure == OnFailure::Approximate => {}
-            Exposure::KnownDamage | Exposure::NewDamage => {
-                self.spoilt_by.get_or_insert_default().extend(damage());
-            }
-            Exposure::Unscanned | Exposure::TablesLost => {
-                self.spoilt_by.get_or_insert_default();
+    /// [`Self::run`], which drops `held` before it calls any handler of the user's.
+    pub(crate) fn run_holding<T>(
+        &self,
+        held: impl Sized,
+        forward: impl FnMut() -> Result<T>,
+    ) -> Result<T> {
+        let answer = self.attempt(forward);
+        drop(held);
+        self.deliver();
+        answer
+    }
+
+    fn attempt<T>(&self, mut forward: impl FnMut() -> Result<T>) -> Result<T> {
+        let mut tries = 0;
+        loop {
+            tries += 1;
+            let answer = self.begin().and_then(|begun| {
+                let output = forward();
+                // Also if the forward failed: damage may be why, and then that is the error.
+                begun.map_or(Ok(()), |begun| self.finish(begun)).and(output)
+            });
+            match answer {
+                Err(Error::Integrity(error)) if error.retryable && self.may_retry(tries) => {}
+                answer => return answer,
             }
         }
     }
 
-    /// Adds one device's findings, which `ask` gets from its queue.
-    fn hear(
-        &mut self,
-        mut desk: Desk<'_>,
-        mode: Mode,
-        ask: impl FnOnce(&mut dyn Queue, &mut Findings) -> Result<Exposure>,
-    ) -> Result<()> {
-        let (config, mut exposure) = (desk.config, Exposure::None);
-        let find = |backend: &mut dyn Backend, given_up: &Lost, findings: &mut Findings| {
-            let all = 0..backend.tiles();
-            let Some(queue) = backend.queue() else {
-                findings.lost.clone_from(given_up);
-                return Ok(());
+    /// For bindings: whether a forward that has met a retryable error this often runs again.
+    #[doc(hidden)]
+    pub fn may_retry(&self, tries: usize) -> bool {
+        tries < TRIES && self.core.watcher().config().recheck
+    }
+
+    /// For bindings: the first half of [`Self::run`]. `None` if this forward is not guarded, because
+    /// it is part of an update or the guard is detached.
+    #[doc(hidden)]
+    pub fn begin(&self) -> Result<Option<Forward>> {
+        self.revive_scrubber()?;
+        let begin = |watcher: &Arc<Watcher>, is_quiet: bool| {
+            let Ok(listing) = watcher.listing() else { return Ok(Some(None)) };
+            if listing.hold.is_none() && !is_quiet && self.core.gate.is_owned() {
+                // A marker would spread through all that such a forward trains.
+                if watcher.config().on_failure == OnFailure::Approximate {
+                    watcher.lift_markers()?;
+                }
+                return Ok(Some(None));
+            }
+            let streams = watcher.streams(&listing, true);
+            drop(listing);
+            let request =
+                Request { streams: &streams, queued: true, ..Request::now(Extent::Share) };
+            let was_alone = watcher.runtime.is_alone();
+            let Some(pending) = watcher.scan(&request, is_quiet, watcher.config().on_update)?
+            else {
+                return Ok(None);
             };
-            exposure = ask(queue, findings)?;
-            // An earlier call may have failed between fetching these tiles and dealing with them.
-            if exposure == Exposure::KnownDamage && findings.lost != *given_up {
-                exposure = Exposure::NewDamage;
+            if let Some(refusal) = &watcher.listing()?.refusal {
+                return Err(Error::Busy(refusal.clone()));
             }
-            // The parity rebuilds a tile from all others, so those have to be repaired first.
-            if mode != Mode::Look && config.scan_fraction < 1.0 && findings.lost != *given_up {
-                backend.scan(all, true, given_up, findings)?;
-            }
-            Ok(())
+            let epoch = streams.is_empty().then(|| watcher.epoch.load(SeqCst));
+            watcher.running.fetch_add(1, SeqCst);
+            Ok(Some(Some((pending, was_alone, epoch, Running(watcher.clone())))))
         };
-        self.outcome.absorb(desk.conclude(mode, None, find)?);
-        let Desk { shard, ledger, .. } = desk;
-        if exposure == Exposure::TablesLost {
-            return Err(shard.layout.tables_lost());
-        }
-        self.expose(exposure, config, || shard.layout.damage(ledger.last_lost.iter().copied()));
-        Ok(())
+        let (_share, begun) = self.core.in_turn(begin)?;
+        Ok(begun.map(|(pending, was_alone, epoch, running)| Forward {
+            pending,
+            was_alone,
+            epoch,
+            running,
+            _share,
+        }))
     }
 
-    fn verdict(self) -> Result<Report> {
-        let report = self.outcome.verdict()?;
-        match self.spoilt_by {
-            None => Ok(report),
-            Some(damage) => Err(IntegrityError::new(Cause::Overtaken, damage).into()),
+    /// For bindings: the second half of [`Self::run`].
+    #[doc(hidden)]
+    pub fn finish(&self, forward: Forward) -> Result<()> {
+        let Forward { mut pending, was_alone, running, _share, .. } = forward;
+        let (watcher, config) = (&running.0, running.0.config());
+        let listing = watcher.held_listing().ok();
+        let is_current = listing.as_ref().is_some_and(|listing| listing.is_current());
+        let was_queued = pending.is_queued();
+        let heard = match was_queued {
+            true => watcher.call(|guard| guard.collect(&mut pending, is_current)),
+            false => Ok(()),
+        };
+        let is_plain = is_current && heard.is_ok() && !config.recheck;
+        if is_plain
+            && !watcher.guard.has_to_confirm(&pending)
+            && watcher.notes.lock().provisional.is_empty()
+        {
+            return Ok(());
         }
-    }
-}
 
-impl State {
-    fn hear(
-        &mut self,
-        config: &Config,
-        generation: u64,
-        receipts: &[(usize, Receipt)],
-        mode: Mode,
-    ) -> Result<Judgement> {
-        let mut judgement = Judgement::new(Outcome::CLEAN);
-        if generation != self.generation || self.active().is_err() {
-            // The findings were collected when the guard let go of those weights.
-            receipts.iter().for_each(|(_, r)| judgement.expose(r.exposure, config, Vec::new));
-            return Ok(judgement);
-        }
-        self.each_shard(config, |number, desk| {
-            let Some((_, receipt)) = receipts.iter().find(|(shard, _)| *shard == number) else {
-                return Ok(());
-            };
-            judgement.hear(desk, mode, |queue, findings| {
-                queue.collect(receipt, findings).map(|()| receipt.exposure)
-            })
-        })?;
-        Ok(judgement)
-    }
-
-    fn poll(&mut self, config: &Config) -> Result<Judgement> {
-        self.active()?;
-        if let Some(error) = &self.tables_lost {
-            return Err(error.clone().into());
-        }
-        let mut judgement = Judgement::new(self.taints(config));
-        self.each_shard(config, |_, desk| {
-            if desk.shard.backend.queue().is_some() {
-                return judgement.hear(desk, Mode::Repair, |queue, findings| queue.poll(findings));
+        drop(listing);
+        let _turn = self.core.gate.enter(Right::Turn)?;
+        if watcher.held_listing().is_err() {
+            // The forward itself has detached the guard, or has given it new options.
+            let is_replaced = !Arc::ptr_eq(watcher, &self.core.watcher());
+            if config.recheck && (watcher.call(|guard| guard.can_recheck(&pending))? || is_replaced)
+            {
+                return Err(IntegrityError::new(Cause::Disturbed, Vec::new()).into());
             }
-            let mut standing =
-                scan::standing(desk.shard, desk.ledger.lost_weights(desk.shard), config);
-            standing.explain(desk.books);
-            judgement.outcome.absorb(standing);
-            Ok(())
-        })?;
-        Ok(judgement)
+            return heard;
+        }
+        let alone = was_alone && watcher.runtime.is_alone();
+        if was_queued && !alone && config.on_update != OnUpdate::Repair {
+            // The forward may have written to a tensor in which a flip was rightly repaired.
+            let mut events = pending.report.events.clone();
+            events.retain(|event| (event.old_bits ^ event.new_bits).count_ones() > 1);
+            watcher.undo_race(&events, &[])?;
+        }
+        let had_doubts = !watcher.notes.lock().provisional.is_empty();
+        match watcher.settle(Moment::After { alone }, true) {
+            // The answer may be a mixture, but only `recheck` promises to notice that.
+            Err(Error::WeightsChanged(_)) if !config.recheck && !had_doubts => return heard,
+            settled => settled?,
+        };
+        let now = Request { streams: &pending.streams, ..Request::now(Extent::Whole) };
+        if heard.is_err() && watcher.call(Guard::is_wary) {
+            watcher.scan(&now, true, config.on_update)?;
+        }
+        heard?;
+        let held = watcher.confirm(&pending);
+        if config.recheck
+            && is_passing(&held)
+            && let Some(second) = watcher.scan(&now, true, config.on_update)?
+        {
+            pending.rechecked(second)?;
+        }
+        held
     }
 }

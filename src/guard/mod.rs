@@ -1,248 +1,259 @@
-//! The guard over regions: its scans, its tiers of repair, and what it keeps through an update.
+//! The protocol between an engine and its guard. It holds every decision about updates, threads and
+//! damage, so that an [`Adapter`] holds none.
 
-mod adopt;
-mod backup;
-mod damage;
+mod adapter;
+mod follow;
 mod forward;
-mod health;
-mod inspect;
-mod journal;
-mod judge;
-mod marker;
-mod pass;
-mod retire;
-mod sample;
+mod gate;
+mod listing;
+mod news;
 mod scan;
 mod scrub;
-mod seal;
-mod shard;
-mod state;
-mod stuck;
 mod update;
+mod watcher;
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::SystemTime;
 
-pub(crate) use self::adopt::{Adoption, Claim, Occasion};
-pub use self::forward::Pending;
-pub(crate) use self::forward::is_passing;
-pub(crate) use self::pass::{Finding, Found, Pass, Request};
-pub(crate) use self::scan::Extent;
-pub(crate) use self::scrub::Scrubber;
-pub use self::scrub::{GRACE, Step};
-pub(crate) use self::seal::{Seal, runs_to_guard};
-use self::state::State;
-pub use self::update::Update;
-use crate::checkpoint::sidecar;
+pub use self::adapter::{Adapter, Hold, OwnWrites, Weight, Weights};
+use self::follow::{Moment, Settled};
+pub use self::forward::Forward;
+use self::gate::{Gate, Right};
+pub use self::news::News;
+pub use self::update::{Scope, Updating};
+use self::watcher::Watcher;
 use crate::config::Config;
-use crate::error::{Error, Result};
-use crate::forks::{Lock, Locked};
-use crate::log::Line;
-use crate::region::Region;
+use crate::error::{Cause, Error, IntegrityError, Result};
 use crate::report::{Coverage, Event, Health, Report, Stats};
+use crate::runtime::Native;
+use crate::seal::{Extent, Guard, Request, Scrubber};
+use crate::support::forks::Lock;
 
-/// Keeps regions of memory as they were sealed.
-///
-/// It knows no tensor library, so any engine can use it, and every change that it is not told of is
-/// a fault to it. Threads may share it; their scans take turns.
+/// An engine's weights under a guard. Threads may share it.
 ///
 /// ```
-/// use bitmend::{Config, DType, Guard, Region};
+/// use std::sync::Arc;
+/// use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 ///
-/// let mut weights = vec![0.25f32; 10_000];
-/// let address = weights.as_mut_ptr();
-/// let region = Region::new("fc.weight", address.cast(), 10_000, DType::F32);
-/// // SAFETY: `weights` outlives the guard, and is not borrowed while a scan runs.
-/// let guard = unsafe { Guard::new(vec![region], Config::default())? };
+/// use bitmend::adapter::{Adapter, Hold, Protected, Weight, Weights};
+/// use bitmend::{Config, DType, Region, Result};
 ///
-/// // SAFETY: the element is inside `weights`.
-/// unsafe { address.add(17).write(8.5e37) };
-/// let report = guard.scan(true)?;
+/// #[derive(Clone)]
+/// struct Table(Arc<[AtomicU32]>);
 ///
-/// assert_eq!((report.repaired, report.events[0].index), (1, 17));
-/// assert_eq!(weights[17], 0.25);
+/// impl Hold for Table {}
+///
+/// // SAFETY: the hold is a clone of the `Arc`, and atomics may be written at any time.
+/// unsafe impl Adapter for Table {
+///     fn weights(&self) -> Result<Weights> {
+///         let region = Region::new("table", self.0.as_ptr() as *mut u8, self.0.len(), DType::U32);
+///         Ok(Weights::new(vec![Weight::new(region)], self.clone()))
+///     }
+/// }
+///
+/// let table = Table((0..1000).map(AtomicU32::new).collect());
+/// let protected = Protected::new(table.clone(), Config::default())?;
+/// table.0[7].fetch_xor(1 << 20, Relaxed);
+/// assert_eq!(protected.run(|| Ok(table.0[7].load(Relaxed)))?, 7);
 /// # Ok::<(), bitmend::Error>(())
 /// ```
-pub struct Guard {
-    pub(crate) config: Config,
-    shared: Arc<Shared>,
-    /// `None` if there is no `scrub_rate`, or if the protocol runs the scrubber.
+pub struct Protected {
+    /// First, so that it stops before anything else is dropped.
     scrubber: Lock<Option<Scrubber>>,
+    /// The count of forks when the scrubber was last started.
+    scrubbing_since: AtomicU64,
+    core: Arc<Core>,
 }
 
-#[derive(Default)]
-struct Shared {
-    state: Lock<State>,
-    /// The rest is copied from the state, so that it can be read while a scan or a seal runs.
-    health: Lock<Health>,
-    is_watching_cells: AtomicBool,
-    relapses: AtomicU64,
+/// What the scrubber shares.
+struct Core {
+    gate: Arc<Gate>,
+    watcher: Lock<Arc<Watcher>>,
+    news: Arc<news::Queue>,
 }
 
-impl Guard {
-    /// Seals the regions as they are now, or as [`Config::seal`] says they should be.
-    ///
-    /// # Safety
-    ///
-    /// Until the guard is dropped, detached, resealed or told of an update, each region stays
-    /// valid for reads and, unless it is read-only, for writes. While a call on the guard runs, no
-    /// Rust reference to a region's memory is alive; with [`Config::scrub_rate`], that is always.
-    pub unsafe fn new(regions: Vec<Region>, config: Config) -> Result<Self> {
-        // SAFETY: passed on from the caller.
-        let guard = unsafe { Self::without_scrubber(regions, config)? };
-        guard.coverage().require(guard.config.min_coverage)?;
-        if guard.config.scrub_rate.is_some() {
-            let twin = guard.twin();
-            let scrubber = Scrubber::start(move || twin.scrub())?;
-            *guard.scrubber.lock() = Some(scrubber);
+impl Core {
+    fn watcher(&self) -> Arc<Watcher> {
+        self.watcher.lock().clone()
+    }
+}
+
+impl Protected {
+    /// Seals the engine's weights as they are now, or as [`Config::seal`] says they should be.
+    pub fn new(adapter: impl Adapter + 'static, config: Config) -> Result<Self> {
+        let runtime = config.runtime.clone().unwrap_or_else(|| Arc::new(Native));
+        let news = news::Queue::new(&config);
+        let watcher = Watcher::new(Box::new(adapter), news.connect(config), runtime.clone())?;
+        let core = Core { gate: Gate::new(runtime), watcher: Lock::new(Arc::new(watcher)), news };
+        let (scrubber, scrubbing_since) = (Lock::default(), AtomicU64::new(u64::MAX));
+        let protected = Self { scrubber, scrubbing_since, core: Arc::new(core) };
+        protected.revive_scrubber()?;
+        protected.deliver();
+        Ok(protected)
+    }
+
+    /// For bindings: seals again under other options, which must not take in damage or an update
+    /// that nobody declared. If that fails, nothing has changed.
+    #[doc(hidden)]
+    pub fn reconfigure(&self, adapter: impl Adapter + 'static, config: Config) -> Result<()> {
+        let (_own, old) = (self.core.gate.enter(Right::Own)?, self.core.watcher());
+        let pending = old.scan(&Request::now(Extent::Whole), true, old.config().on_update)?;
+        if let Some(damaged) =
+            pending.map(|p| p.report.damaged).filter(|damaged| !damaged.is_empty())
+        {
+            return Err(IntegrityError::new(Cause::BeyondRepair, damaged).into());
         }
-        Ok(guard)
+        let new =
+            Watcher::new(Box::new(adapter), self.core.news.connect(config), old.runtime.clone())?;
+        new.epoch.store(old.epoch.load(SeqCst) + 1, SeqCst);
+        *self.core.watcher.lock() = Arc::new(new);
+        old.detach();
+        Ok(())
     }
 
-    /// For the protocol, which must check that no tensor has moved before each step of scrubbing.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Self::new`].
-    pub(crate) unsafe fn without_scrubber(regions: Vec<Region>, config: Config) -> Result<Self> {
-        config.validate()?;
-        let backup = backup::Backup::new(&config)?;
-        // SAFETY: passed on from the caller.
-        let sidecar::load::Restored { mut report, warnings } =
-            unsafe { sidecar::load::restore(&regions, &config)? };
-        // SAFETY: passed on from the caller.
-        let seal = unsafe { Seal::new(regions, &config)? };
-        let guard = Self { config, shared: Arc::default(), scrubber: Lock::default() };
-        let mut state = guard.state();
-        state.books.stats.repaired = report.repaired;
-        state.books.lines.extend(warnings.into_iter().map(|text| Line::new("seal", text)));
-        (state.books.backup, state.seal_applies) = (backup, guard.config.seal.is_some());
-        state.install(seal)?;
-        state.back_up(&guard.config, None)?;
-        guard.announce(state, &mut report);
-        Ok(guard)
-    }
-
-    /// A second handle on this guard.
-    pub(crate) fn twin(&self) -> Self {
-        Self { config: self.config.clone(), shared: self.shared.clone(), scrubber: Lock::default() }
-    }
-
-    /// With `repair`, does now what a forward does first; damage that has to be left is then an
-    /// [`IntegrityError`](crate::IntegrityError). Without `repair` nothing is written, and all damage
-    /// is in the report, whatever [`Config::scan_fraction`] is.
-    ///
-    /// On a GPU it first waits for all work there, on any stream.
+    /// Does now what a forward does first; see [`Guard::scan`].
     pub fn scan(&self, repair: bool) -> Result<Report> {
-        if repair {
-            return self.repair(&Request::now(Extent::Share));
+        self.scan_tiles(repair.then(|| Request::now(Extent::Share)))
+    }
+
+    /// For bindings: repairs all that can be, ahead of a copy of the weights, and fails if damage
+    /// would be copied. An update is no damage, whether it is declared or not.
+    #[doc(hidden)]
+    pub fn before_copy(&self) -> Result<()> {
+        match self.scan_tiles(Some(Request { is_counted: false, ..Request::now(Extent::Whole) })) {
+            Ok(_) | Err(Error::WeightsChanged(_) | Error::Busy(_)) => Ok(()),
+            Err(error) => Err(error),
         }
-        let mut state = self.state();
-        let mut report = state.inspect(&self.config)?.report;
-        report.detection_delay = state.detection_delay(&self.config);
-        self.release(state, Vec::new(), &report.events);
-        Ok(report)
     }
 
-    /// A pass that no forward follows, so its repairs are confirmed at once.
-    fn repair(&self, request: &Request<'_>) -> Result<Report> {
-        let pending = self.pass_unasked(request)?;
-        self.confirm(&pending).map(|()| pending.report)
+    /// Makes this pass, or with `None` only looks.
+    fn scan_tiles(&self, request: Option<Request<'_>>) -> Result<Report> {
+        self.in_turn(|watcher, is_quiet| {
+            let Some(request) = &request else {
+                let is_settled = watcher.settle(Moment::Looking, is_quiet)? != Settled::NotYet;
+                return is_settled.then(|| watcher.call(|guard| guard.scan(false))).transpose();
+            };
+            let pending = watcher.scan(request, is_quiet, watcher.config().on_update)?;
+            pending.map(|pending| watcher.confirm(&pending).map(|()| pending.report)).transpose()
+        })
     }
 
-    /// The last 256 repairs, oldest first, each with the time at which it was reported.
-    pub fn history(&self) -> Vec<(SystemTime, Event)> {
-        self.state().journal.history.iter().cloned().collect()
+    /// Fails while known damage remains, without a scan; see [`Guard::poll`].
+    pub fn poll(&self) -> Result<Report> {
+        self.in_turn(|watcher, is_quiet| {
+            if watcher.settle(Moment::Before, is_quiet)? == Settled::NotYet {
+                return Ok(None);
+            }
+            let polled = watcher.call(Guard::poll);
+            if watcher.notes.lock().refused.is_some()
+                || polled.is_err() && watcher.call(Guard::is_wary)
+            {
+                // Only a scan can tell whether that change is still there, and what it is.
+                watcher.scan(&Request::now(Extent::Whole), true, watcher.config().on_update)?;
+            }
+            if polled.is_err() && watcher.config().retire {
+                watcher.relocate()?;
+            }
+            polled.map(Some)
+        })
+    }
+
+    fn in_turn<T>(&self, work: impl Fn(&Arc<Watcher>, bool) -> Result<Option<T>>) -> Result<T> {
+        let done = self.core.in_turn(work).map(|(_share, done)| done);
+        self.deliver();
+        done
     }
 
     /// The totals so far.
     pub fn stats(&self) -> Stats {
-        self.state().books.stats
+        self.core.watcher().call(Guard::stats)
+    }
+
+    /// The latest repairs; see [`Guard::history`].
+    pub fn history(&self) -> Vec<(SystemTime, Event)> {
+        self.core.watcher().call(Guard::history)
     }
 
     /// What is guarded and what is not. It is empty once detached.
     pub fn coverage(&self) -> Coverage {
-        self.state().seal.as_ref().map(Seal::coverage).unwrap_or_default()
+        self.core.watcher().coverage()
     }
 
-    /// How the weights were at the last scan. It starts no scan, and waits for none.
+    /// How the weights were at the last scan. It never waits, even during an update.
     pub fn health(&self) -> Health {
-        self.shared.health.lock().clone()
+        self.core.watcher().health()
     }
 
-    /// Lets go of the regions for good, and frees the check data. The totals remain.
+    /// Lends the regions, while no forward or scan runs and their memory is held.
+    pub(crate) fn with_regions<T>(
+        &self,
+        work: impl FnOnce(&[crate::Region]) -> Result<T>,
+    ) -> Result<T> {
+        self.alone(|| {
+            let weights = self.core.watcher().adapter.weights()?;
+            work(&listing::regions(&weights))
+        })?
+    }
+
+    /// Does `work`, which changes no weight, while no forward or scan runs.
+    pub(crate) fn alone<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
+        self.core.gate.enter(Right::Own).map(|_own| work())
+    }
+
+    /// Lets go of the weights for good; forwards are no longer guarded. The totals remain.
     pub fn detach(&self) {
         let scrubber = self.scrubber.lock().take();
         drop(scrubber);
-        let mut state = self.state();
-        // A back end that fails here tries again when it is dropped.
-        let mut report = state.stop_queues(&self.config).unwrap_or(Report::CLEAN);
-        (state.seal, state.suspended, state.ledgers) = (None, None, Vec::new());
-        state.books.backup = None;
-        state.books.cells.clear();
-        self.announce(state, &mut report);
+        // Running forwards need not be waited for, but another thread's update must be.
+        let share = self.core.gate.enter(Right::Share);
+        let turn = self.core.gate.enter(Right::Turn);
+        self.core.watcher().detach();
+        drop((turn, share));
+        self.deliver();
     }
 
-    /// The guarded regions.
-    pub(crate) fn regions(&self) -> Vec<Region> {
-        self.state().seal.iter().flat_map(Seal::regions).cloned().collect()
+    /// For bindings: what this thread's calls have to tell the user.
+    #[doc(hidden)]
+    pub fn take_news(&self) -> Option<News> {
+        self.core.news.take()
     }
 
-    /// Logs a line, unless its kind has come too often.
-    pub(crate) fn log(&self, line: Line) {
-        let line = self.state().journal.admit(line);
-        self.config.tell(line.as_slice(), &[]);
+    /// True if this thread is inside a forward or an update.
+    pub(crate) fn is_entered(&self) -> bool {
+        self.core.gate.is_held_here()
     }
 
-    /// Lends the seal, for tests and benchmarks.
-    pub(crate) fn with_seal<T>(&self, look: impl FnOnce(&mut Seal) -> Result<T>) -> Result<T> {
-        let mut state = self.state();
-        state.active()?;
-        look(state.seal.as_mut().ok_or_else(state::detached)?)
-    }
-
-    fn state(&self) -> Locked<'_, State> {
-        self.shared.state.lock()
-    }
-
-    /// Does some scanning, and logs an error that says that the weights cannot be checked.
-    fn attempt<'a, T>(
-        &self,
-        mut state: Locked<'a, State>,
-        work: impl FnOnce(&mut State) -> Result<T>,
-    ) -> Result<(Locked<'a, State>, T)> {
-        match work(&mut state) {
-            Ok(done) => Ok((state, done)),
-            Err(error) => {
-                let line = matches!(error, Error::Integrity(_)).then(|| state.journal.fail(&error));
-                self.release(state, line.flatten().into_iter().collect(), &[]);
-                Err(error)
-            }
+    /// Tells the user, unless this thread is inside a forward or an update, which will do so.
+    fn deliver(&self) {
+        if self.core.news.is_automatic() && !self.is_entered() {
+            self.core.news.deliver();
         }
     }
 
-    /// Completes the report of a scan that repaired, lets go of the state, and tells the user.
-    fn announce(&self, mut state: Locked<'_, State>, report: &mut Report) {
-        report.detection_delay = state.detection_delay(&self.config);
-        let lines = state.note(report);
-        self.release(state, lines, &report.events);
+    /// Adds an adapter's own line to the log.
+    #[cfg(feature = "onnx")]
+    pub(crate) fn log(&self, line: crate::log::Line) {
+        self.core.watcher().log(line);
+        self.deliver();
     }
 
-    fn release(&self, mut state: Locked<'_, State>, mut lines: Vec<Line>, events: &[Event]) {
-        let State { books, journal, .. } = &mut *state;
-        lines.extend(books.lines.drain(..).filter_map(|line| journal.admit(line)));
-        self.shared.is_watching_cells.store(!books.cells.is_idle(), SeqCst);
-        self.shared.relapses.store(books.cells.relapses, SeqCst);
-        state.refresh(&mut self.shared.health.lock(), &self.config);
-        drop(state);
-        self.config.tell(&lines, events);
+    /// Grows whenever tensors may have moved.
+    #[cfg(feature = "torch")]
+    pub(crate) fn seals(&self) -> u64 {
+        self.core.watcher().seals.load(SeqCst)
+    }
+
+    /// The guard over the regions, for tests and benchmarks.
+    pub(crate) fn guard(&self) -> Guard {
+        self.core.watcher().guard.twin()
     }
 }
 
-impl fmt::Debug for Guard {
+impl fmt::Debug for Protected {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Guard").field("config", &self.config).finish_non_exhaustive()
+        let watcher = self.core.watcher();
+        f.debug_struct("Protected").field("config", watcher.config()).finish_non_exhaustive()
     }
 }

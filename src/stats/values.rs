@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 
-use crate::parallel;
+use crate::support::parallel;
 
 /// Runs are dealt out to the jobs of a pass in pieces of at most this many bytes.
 const PIECE_BYTES: usize = 1 << 18;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use bitmend::zoo::{Preprocess, photos, pretrained};
+use bitmend::cli::zoo::{Preprocess, photos, pretrained};
 use serde_json::{Value, json};
 use tch::Tensor;
 

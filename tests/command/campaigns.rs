@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use bitmend::zoo::{Preprocess, photos, pretrained};
+use bitmend::cli::zoo::{Preprocess, photos, pretrained};
 use bitmend::{DType, Region};
 use serde_json::{Value, json};
 use tch::nn::VarStore;

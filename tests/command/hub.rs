@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::Command;
 use std::{fs, thread};
 
-use bitmend::zoo::pretrained;
+use bitmend::cli::zoo::pretrained;
 use sha2::{Digest, Sha256};
 
 use crate::models::run;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use bitmend::zoo::{Preprocess, photos};
+use bitmend::cli::zoo::{Preprocess, photos};
 use tch::{Device, Kind, Tensor};
 
 use crate::python;

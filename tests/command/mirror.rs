@@ -105,7 +105,7 @@ fn download(endpoint: &Server) -> Result<Vec<u8>, String> {
 
 fn download_if_child() {
     if env::var_os(CHILD).is_some() {
-        let fetched = bitmend::zoo::hub::fetch("some/model", "weights");
+        let fetched = bitmend::cli::zoo::hub::fetch("some/model", "weights");
         std::process::exit(fetched.inspect_err(|error| eprintln!("{error}")).is_err().into());
     }
 }

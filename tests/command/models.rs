@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use bitmend::zoo::{photos, pretrained};
+use bitmend::cli::zoo::{photos, pretrained};
 use serde_json::{Value, json};
 
 use crate::{bitmend, json, python, refuses};

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use bitmend::zoo::{Preprocess, photos, pretrained};
+use bitmend::cli::zoo::{Preprocess, photos, pretrained};
 use bitmend::{Config, Guarded};
 use tch::nn::VarStore;
 use tch::vision::resnet::{resnet18, resnet50};

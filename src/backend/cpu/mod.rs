@@ -15,8 +15,8 @@ use std::sync::atomic::AtomicU64;
 use super::host::{Abreast, Kernels, STREAMS};
 use crate::code::{Check, Keys};
 use crate::error::Result;
-use crate::parallel;
 use crate::stats::{self, Bounds, Float, Summary};
+use crate::support::parallel;
 
 pub(super) struct Cpu {
     vectors: Vectors,

@@ -8,7 +8,7 @@ use std::fmt;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::crew::Crew;
-use crate::parallel::forked;
+use crate::support::parallel::forked;
 
 pub(super) type Work<'a> = &'a (dyn Fn() + Sync);
 

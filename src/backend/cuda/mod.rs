@@ -34,7 +34,7 @@ use super::{Backend, Exposure, Findings, Layout, Lost, Queue};
 use crate::choices::Policy;
 use crate::error::Result;
 use crate::stats::{Bounds, Summary};
-use crate::text::printable;
+use crate::support::text::printable;
 
 pub(crate) struct Cuda {
     context: &'static Context,

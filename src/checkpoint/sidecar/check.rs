@@ -11,8 +11,8 @@ use crate::checkpoint::input::{Data, PIECE_BYTES, split};
 use crate::code::parity::{self, LostTiles};
 use crate::code::{TILE_BYTES, mix};
 use crate::error::{Error, Result};
-use crate::parallel;
 use crate::report::Tier;
+use crate::support::parallel;
 
 /// Tiles that one job checks.
 const JOB_TILES: usize = 256;

@@ -13,8 +13,8 @@ use crate::checkpoint::input::Data;
 use crate::code::{TILE_BYTES, mix};
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::parallel;
 use crate::region::Region;
+use crate::support::parallel;
 
 /// Of each tensor, at most this many tiles can be looked up.
 const INDEXED_TILES: usize = 16;

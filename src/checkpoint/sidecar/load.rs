@@ -14,7 +14,7 @@ use crate::error::{Cause, Error, IntegrityError, Result};
 use crate::region::Region;
 use crate::report::{Damage, Event, Report};
 use crate::stats::Float;
-use crate::text::{counted, first_few, printable};
+use crate::support::text::{counted, first_few, printable};
 
 /// What came of checking a model against a seal.
 pub(crate) struct Restored {

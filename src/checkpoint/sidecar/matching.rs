@@ -13,8 +13,8 @@ use super::contents::{Class, Contents, Evidence};
 use super::pair::Pair;
 use crate::checkpoint::names;
 use crate::error::Result;
-use crate::parallel;
 use crate::region::Region;
+use crate::support::parallel;
 
 /// The most pairs of tensors that are tried with the decoder, at about 20 µs each.
 const MAX_TRIALS: usize = 1 << 16;

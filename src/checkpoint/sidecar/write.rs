@@ -11,8 +11,8 @@ use crate::checkpoint::output::Output;
 use crate::checkpoint::{Checkpoint, Progress, Tensor};
 use crate::code::{TILE_BYTES, mix, parity};
 use crate::error::{Error, Result};
-use crate::parallel;
 use crate::stats::{Bounds, Float};
+use crate::support::parallel;
 
 const JOB_BYTES: usize = 256 * TILE_BYTES;
 /// The records of this many jobs are held in memory at a time.

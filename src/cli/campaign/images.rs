@@ -11,10 +11,10 @@ use sha2::{Digest, Sha256};
 use super::settings::Settings;
 use crate::campaign::activations::Verdict;
 use crate::campaign::{Description, Score};
+use crate::cli::dataset::{Classes, Data};
 use crate::cli::output;
-use crate::dataset::{Classes, Data};
+use crate::cli::zoo::{Choice, Preprocess, is_built_in};
 use crate::error::{Error, Result};
-use crate::zoo::{Choice, Preprocess, is_built_in};
 
 /// An image's top class; `None` if its scores hold NaN.
 pub(super) type Answer = Option<usize>;

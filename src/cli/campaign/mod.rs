@@ -48,10 +48,10 @@ mod with_models {
     use crate::campaign::manifest::Manifest;
     use crate::campaign::trial::Trials;
     use crate::campaign::{Plan, Workload};
+    use crate::cli::dataset::Data;
     use crate::cli::output;
     use crate::cli::report;
-    use crate::dataset::Data;
-    use crate::text::counted;
+    use crate::support::text::counted;
     use crate::{Error, campaign};
 
     pub(in crate::cli) fn run(args: Args, out: &Output) -> Result<Outcome> {

@@ -8,13 +8,13 @@ use image::RgbImage;
 use super::images::{self, Answer, AnswerKey};
 use super::settings::Settings;
 use crate::campaign::{Description, Score, Workload};
+use crate::cli::dataset::{Classes, Data};
+use crate::cli::zoo::onnx::Feeder;
+use crate::cli::zoo::{Choice, top_class};
 use crate::config::Config;
-use crate::dataset::{Classes, Data};
+use crate::engines::onnx::Engine;
 use crate::error::{Error, Result};
-use crate::onnx::Engine;
 use crate::region::Region;
-use crate::zoo::onnx::Feeder;
-use crate::zoo::{Choice, top_class};
 
 pub(super) struct Images {
     feeder: Feeder,

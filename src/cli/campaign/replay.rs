@@ -5,7 +5,7 @@ use crate::campaign::activations::Flip;
 use crate::campaign::record::Record;
 use crate::campaign::trial::Replay;
 use crate::cli::output::Table;
-use crate::text::{counted, printable};
+use crate::support::text::{counted, printable};
 
 const SHOWN: usize = 40;
 

@@ -80,7 +80,7 @@ fn share(text: &str) -> Result<f64, &'static str> {
 }
 
 fn size(text: &str) -> Result<usize, &'static str> {
-    crate::fault::parse::bytes(text).ok_or("write a size, such as 512MiB or 2GiB")
+    crate::campaign::fault::parse::bytes(text).ok_or("write a size, such as 512MiB or 2GiB")
 }
 
 fn shard(text: &str) -> Result<(u64, u64), &'static str> {
@@ -104,10 +104,10 @@ mod sources {
     use crate::campaign::Plan;
     use crate::campaign::manifest::Manifest;
     use crate::cli::model_args::ModelArgs;
+    use crate::cli::zoo::is_built_in;
     use crate::config::Backup;
     use crate::error::{Error, Result};
-    use crate::text;
-    use crate::zoo::is_built_in;
+    use crate::support::text;
 
     impl Settings {
         /// Reads a TOML file whose keys are the flags. Its paths start from its own folder.

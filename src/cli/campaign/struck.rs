@@ -10,7 +10,7 @@ use tch::{Kind, TchError, Tensor};
 use super::images::Answer;
 use super::workload::{Batch, answers};
 use crate::campaign::activations::Flip;
-use crate::zoo::Resnet;
+use crate::cli::zoo::Resnet;
 
 /// Batches whose inputs are pooled. More would fill the new batches better, and take more memory.
 const POOLED: usize = 8;

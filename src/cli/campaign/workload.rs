@@ -11,12 +11,12 @@ use super::settings::Settings;
 use super::struck::{Pass, Ranges};
 use crate::campaign::activations::{Activations, Flip, Group, Output, Outputs, Verdict};
 use crate::campaign::{Description, Score, Workload};
+use crate::cli::dataset::{Classes, Data};
 use crate::cli::output;
-use crate::dataset::{Classes, Data};
+use crate::cli::zoo::{Body, Choice, Loaded, Resnet, check_logits, is_built_in};
+use crate::engines::torch::{SCRIPT_BUFFERS, catch, regions};
 use crate::error::{Error, Result};
 use crate::region::Region;
-use crate::torch::{SCRIPT_BUFFERS, catch, regions};
-use crate::zoo::{Body, Choice, Loaded, Resnet, check_logits, is_built_in};
 
 pub(super) struct Images {
     model: Loaded,

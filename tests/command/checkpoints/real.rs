@@ -1,6 +1,6 @@
 //! Published checkpoints, which are downloaded once.
 
-use bitmend::zoo::{hub, pretrained};
+use bitmend::cli::zoo::{hub, pretrained};
 use bitmend::{Config, Guarded};
 use tch::nn::VarStore;
 
