@@ -9,10 +9,9 @@ That is for PyTorch. For ONNX Runtime, see `bitmend.onnx`.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from ._base import BaseGuard as Guard
-from ._buffers import protect_buffers
-from ._native import __version__
-from ._report import (
+from ._core.base import BaseGuard as Guard
+from ._core.buffers import protect_buffers
+from ._core.report import (
     Change,
     Coverage,
     Damage,
@@ -24,6 +23,7 @@ from ._report import (
     TensorCoverage,
     WeightsChanged,
 )
+from ._native import __version__
 
 __all__ = [
     "Campaign",
@@ -48,17 +48,17 @@ __all__ = [
 
 # Imported on first use: `protect` needs torch, which takes seconds and may be absent.
 _LAZY = {
-    "Campaign": "_campaign",
-    "campaign": "_campaign",
-    "Injection": "_inject",
-    "inject": "_inject",
-    "protect": "_protect",
+    "Campaign": "_campaign.run",
+    "campaign": "_campaign.run",
+    "Injection": "_campaign.inject",
+    "inject": "_campaign.inject",
+    "protect": "_torch.protect",
 }
 
 if TYPE_CHECKING:
-    from ._campaign import Campaign, campaign
-    from ._inject import Injection, inject
-    from ._protect import protect
+    from ._campaign.inject import Injection, inject
+    from ._campaign.run import Campaign, campaign
+    from ._torch.protect import protect
 else:
 
     def _without_torch(*_args: object, **_options: object) -> None:

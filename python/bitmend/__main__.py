@@ -4,7 +4,8 @@ import os
 import signal
 import sys
 
-from . import _native, _onnx_library
+from . import _native
+from ._onnx import library as _onnx_library
 
 
 def main() -> int:

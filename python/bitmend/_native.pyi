@@ -5,11 +5,11 @@ from typing import Any, final
 from torch import Tensor
 from typing_extensions import Self
 
-from ._campaign import Request
-from ._compare import Detection
-from ._engine import Engine, Region
-from ._report import Change, Coverage, Event, Health, Report, Stats
-from ._settings import Settings
+from ._campaign.compare import Detection
+from ._campaign.run import Request
+from ._core.engine import Engine, Region
+from ._core.report import Change, Coverage, Event, Health, Report, Stats
+from ._core.settings import Settings
 
 __version__: str
 

@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from . import _native
-from ._base import BaseGuard
-from ._onnx_engine import NodeArg, Ports, Recipe
-from ._onnx_options import (
+from ._core.base import BaseGuard
+from ._core.settings import Settings, is_text, require
+from ._onnx.engine import NodeArg, Ports, Recipe
+from ._onnx.options import (
     CPU,
     ExecutionMode,
     GraphOptimizationLevel,
@@ -23,7 +24,6 @@ from ._onnx_options import (
     check_providers,
     for_core,
 )
-from ._settings import Settings, is_text, require
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -15,7 +15,7 @@ use crate::convert::{self, from_json, to_json};
 use crate::lock;
 use crate::onnx::Regions;
 
-/// A `bitmend._campaign.Request`.
+/// A `bitmend._campaign.run.Request`.
 #[derive(FromPyObject)]
 pub struct Request {
     plan: String,
@@ -48,7 +48,7 @@ pub fn boxes_agree(clean: Vec<Detection>, faulty: Vec<Detection>) -> bool {
     binding::boxes_agree(&clean, &faulty)
 }
 
-/// A `bitmend._workload.Workload`.
+/// A `bitmend._campaign.torch_workload.Workload`.
 struct Model {
     object: Py<PyAny>,
     regions: Vec<Region>,

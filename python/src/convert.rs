@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 
 type Object<'py> = PyResult<Bound<'py, PyAny>>;
 
-/// A `bitmend._engine.Region`.
+/// A `bitmend._core.engine.Region`.
 #[derive(FromPyObject)]
 pub struct Described {
     name: String,
@@ -39,7 +39,7 @@ pub fn regions(described: Vec<Described>) -> PyResult<Vec<Region>> {
 }
 
 pub fn make<'py>(py: Python<'py>, class: &str, fields: impl PyCallArgs<'py>) -> Object<'py> {
-    py.import("bitmend._report")?.getattr(class)?.call1(fields)
+    py.import("bitmend._core.report")?.getattr(class)?.call1(fields)
 }
 
 /// The tuple of `items`, each converted.

@@ -1,4 +1,4 @@
-//! An engine that is written in Python, as the protocol's adapter. `bitmend._engine` has the other side.
+//! An engine that is written in Python, as the protocol's adapter. `bitmend._core.engine` has the other side.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +13,7 @@ use crate::convert::{self, Described};
 pub struct Engine(pub Py<PyAny>);
 struct Lease(Py<PyAny>);
 
-/// A `bitmend._engine.Listing`.
+/// A `bitmend._core.engine.Listing`.
 #[derive(FromPyObject)]
 struct Listing {
     weights: Vec<(Described, usize, Option<u64>, u64, String, bool)>,

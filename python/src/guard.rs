@@ -1,4 +1,4 @@
-//! The core's protocol, as `bitmend._base.BaseGuard` drives it.
+//! The core's protocol, as `bitmend._core.base.BaseGuard` drives it.
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
@@ -15,7 +15,7 @@ use crate::convert::{self, checked};
 use crate::engine::Engine;
 use crate::{lock, unlocked};
 
-/// What the core needs of a `bitmend._settings.Settings`.
+/// What the core needs of a `bitmend._core.settings.Settings`.
 #[derive(FromPyObject)]
 pub struct Settings {
     policy: String,

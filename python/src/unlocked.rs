@@ -16,13 +16,14 @@ pub fn run<T: Send>(
 
 pub struct Interpreter;
 
-/// Calls a function of `bitmend._threads`.
+/// Calls a function of `bitmend._core.threads`.
 fn ask<T>(function: &PyOnceLock<Py<PyAny>>, name: &str) -> Option<T>
 where
     T: for<'a, 'py> FromPyObject<'a, 'py>,
 {
     Python::attach(|py| {
-        let answer = function.import(py, "bitmend._threads", name).and_then(|found| found.call0());
+        let answer =
+            function.import(py, "bitmend._core.threads", name).and_then(|found| found.call0());
         // A signal's handler may raise anywhere, and here there is nobody to raise to.
         answer.map_err(convert::postpone).ok()?.extract().ok()
     })

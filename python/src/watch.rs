@@ -43,7 +43,7 @@ impl Watch {
         if !self.tables.iter().all(|(table, held)| holds(table.bind(py), held)) {
             return Ok(false);
         }
-        // SAFETY: `bitmend._fields.words` gives aligned addresses, each valid while those before it
+        // SAFETY: `bitmend._torch.fields.words` gives aligned addresses, each valid while those before it
         // hold what they did, and `all` stops at the first that does not.
         let read = |address| unsafe { with_exposed_provenance::<u64>(address).read_volatile() };
         if !self.words.iter().all(|&(address, word)| read(address) == word) {

@@ -80,8 +80,8 @@ def seal_region(address, count, ordinal):
     """Has the core seal floats that belong to no tensor."""
     # Some tests import this module where Bitmend is absent.
     from bitmend import _native
-    from bitmend._engine import Listing, Region, Weight
-    from bitmend._settings import Settings
+    from bitmend._core.engine import Listing, Region, Weight
+    from bitmend._core.settings import Settings
 
     weight = Weight(Region("w", address, ((count, 1),), "f32", ordinal))
     engine = SimpleNamespace(weights=lambda: Listing([weight], {}, {}, None, None))

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import bitmend
-from bitmend import _activations
+from bitmend._campaign import activations as _activations
 from forms import library
 from support import bits, differences, flip, snapshot
 

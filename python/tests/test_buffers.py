@@ -157,7 +157,7 @@ def on_a_gpu(device):
 
 
 def test_a_cuda_array_is_described_with_its_device():
-    from bitmend._buffers import _Held
+    from bitmend._core.buffers import _Held
 
     assert _Held("w", on_a_gpu((2, 3))).region == ("w", 4096, ((9, 1), (1, 1)), "f32", 3)
 

@@ -405,7 +405,7 @@ def test_a_pipeline_of_several_modules_is_told_apart():
 
 
 def test_the_source_of_a_package_tells_what_it_writes():
-    from bitmend._aoti import uses_in
+    from bitmend._torch.aoti import uses_in
 
     lines = {
         "summed": ("cpp_fused_0((const float*)(@.data_ptr()), (float*)(buf0.data_ptr()));", "read"),

@@ -256,7 +256,7 @@ def test_collectives_and_ddp_and_the_first_protect_imports_no_compiler(tmp_path)
 def test_a_transposed_tensor_is_noticed_and_probing_can_be_turned_off(monkeypatch):
     program = """
         import sys, torch, bitmend
-        from bitmend import _fields
+        from bitmend._torch import fields as _fields
         model, x = torch.nn.Linear(8, 8), torch.ones(8)
         bitmend.protect(model)
         model.weight.data = model.weight.data.t()

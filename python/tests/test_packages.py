@@ -118,7 +118,7 @@ def test_the_guard_keeps_the_memory_that_it_reads(path):
 
 
 def test_a_package_in_an_untested_torch_is_listed(package, monkeypatch):
-    monkeypatch.setattr("bitmend._fields.OFFSETS", None)
+    monkeypatch.setattr("bitmend._torch.fields.OFFSETS", None)
     with pytest.raises(ValueError, match=r"nothing to guard.*user_managed"):
         bitmend.protect(package)
     assert not isinstance(package.loader, nn.Module)

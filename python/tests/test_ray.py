@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from bitmend._campaign import Job
+from bitmend._campaign.run import Job
 
 
 def test_an_unchecked_version_of_ray_is_not_started(request, monkeypatch):
@@ -26,7 +26,7 @@ def test_an_unchecked_version_of_ray_is_not_started(request, monkeypatch):
 )
 def test_a_worker_counts_the_models_gpus_from_zero(net, monkeypatch, gpus, expected):
     pytest.importorskip("ray")
-    from bitmend import _ray
+    from bitmend._campaign import ray as _ray
 
     # torch notes each storage's device when saving, and moves it there when loading.
     devices = {net.conv.weight.data_ptr(): "cuda:1", net.fc.weight.data_ptr(): "cuda:3"}

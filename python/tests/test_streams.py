@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import bitmend
-from bitmend._adapter import Adapter
+from bitmend._torch.adapter import Adapter
 from support import seal_region
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import bitmend
-from bitmend import _fields
+from bitmend._torch import fields as _fields
 from support import Net, cloned_state, differences, flip, python, ruin, snapshot
 
 

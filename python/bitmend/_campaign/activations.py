@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, jit, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-from ._memory import FLOATS, out_of_reach, version_of
+from .._torch.memory import FLOATS, out_of_reach, version_of
 
 _DTYPES = FLOATS | {torch.int8: "i8", torch.uint8: "u8", torch.qint8: "i8", torch.quint8: "u8"}
 _SAME_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -5,8 +5,8 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from . import _native
-from ._batches import Batch
+from .. import _native
+from .batches import Batch
 
 Compare = Literal["top-1", "boxes", "tokens"] | Callable[[Any, Any], Any]
 """A ready-made comparison, or a function of the clean output and a faulty one that tells whether

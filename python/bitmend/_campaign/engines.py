@@ -5,7 +5,7 @@ import sys
 
 def is_onnx(model: object) -> bool:
     """True for a session of `bitmend.onnx` or its recipe, and False if torch has to judge it."""
-    onnx = sys.modules.get("bitmend._onnx_engine")
+    onnx = sys.modules.get("bitmend._onnx.engine")
     if onnx and isinstance(getattr(model, "_recipe", model), onnx.Recipe):
         return True
     # Nothing is a module before torch has been imported.

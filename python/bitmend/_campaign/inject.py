@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from . import _native
-from ._buffers import Hold
-from ._engines import is_onnx
-from ._report import Change
+from .. import _native
+from .._core.buffers import Hold
+from .._core.report import Change
+from .engines import is_onnx
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from .onnx import InferenceSession
+    from ..onnx import InferenceSession
 
     Target = nn.Module | InferenceSession | Mapping[str, Any]
 
@@ -51,7 +51,7 @@ def _target(model: Any) -> Any:
         return _Arrays(model)
     if is_onnx(model):
         return _Blocks(model)
-    from ._inject_torch import Tensors
+    from .inject_torch import Tensors
 
     return Tensors(model)
 

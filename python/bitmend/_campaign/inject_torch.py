@@ -3,10 +3,10 @@
 import torch
 from torch import nn
 
-from ._census import Census, unwrap
-from ._memory import ordinals, synchronize
-from ._options import Options
-from ._report import warn
+from .._core.report import warn
+from .._torch.census import Census, unwrap
+from .._torch.memory import ordinals, synchronize
+from .._torch.options import Options
 
 
 class Tensors:

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _batches, _compare, _native
-from ._batches import Batch, Defence, Signature
-from ._compare import ADVICE, NO_CLASS, Baseline, Compare, Judge, Verdict
-from ._onnx_engine import Ports, Recipe, weights
-from ._report import IntegrityError
-from .onnx import InferenceSession
+from .. import _native
+from .._core.report import IntegrityError
+from .._onnx.engine import Ports, Recipe, weights
+from ..onnx import InferenceSession
+from . import batches as _batches
+from . import compare as _compare
+from .batches import Batch, Defence, Signature
+from .compare import ADVICE, NO_CLASS, Baseline, Compare, Judge, Verdict
 
 
 def default_compare(session: InferenceSession) -> Compare:

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
-from ._campaign import Crew, Job
-from ._engines import is_onnx
+from .engines import is_onnx
+from .run import Crew, Job
 
 try:
     import ray

@@ -11,16 +11,16 @@ from os import PathLike
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from . import _native
-from ._batches import Batch, Defence
-from ._compare import NAMES, Compare
-from ._engines import is_onnx
-from ._report import warn
+from .. import _native
+from .._core.report import warn
+from .batches import Batch, Defence
+from .compare import NAMES, Compare
+from .engines import is_onnx
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from .onnx import InferenceSession
+    from ..onnx import InferenceSession
 
 
 @dataclass(frozen=True)
@@ -183,14 +183,14 @@ def _crew(job: Job, ray_workers: int | None) -> AbstractContextManager[Crew]:
         return _here(job)
     if _count("ray_workers", ray_workers) == 0:
         raise ValueError("ray_workers must be 1 or more")
-    from ._ray import on_ray
+    from .ray import on_ray
 
     return on_ray(job, ray_workers)
 
 
 def _engine_of(model: object) -> ModuleType:
     """The module with `Workload` and its helpers for this kind of model."""
-    return import_module("._onnx_workload" if is_onnx(model) else "._workload", __package__)
+    return import_module(".onnx_workload" if is_onnx(model) else ".torch_workload", __package__)
 
 
 def _texts(option: str, value: Any) -> list[str]:

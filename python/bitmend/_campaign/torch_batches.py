@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
-from . import _batches
-from ._batches import Batch, Signature
-from ._census import unwrap
-from ._compare import Compare
+from .._torch.census import unwrap
+from . import batches as _batches
+from .batches import Batch, Signature
+from .compare import Compare
 
 _LIST = re.compile(r"(<class '|typing\.|collections\.abc\.)?(list|List|Sequence)\b")
 

@@ -12,16 +12,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map
 
-from . import _compare, _process, _torch_batches
-from ._activations import Flip, Layers, Output
-from ._batches import Batch, Defence, is_labels
-from ._census import Census, unwrap
-from ._compare import ADVICE, NO_CLASS, Baseline, Compare, Judge, Verdict
-from ._memory import Held, synchronize
-from ._options import Options
-from ._packed import is_quantized, unpacked_parts
-from ._report import IntegrityError
-from ._torch_batches import read_batches
+from .._core.report import IntegrityError
+from .._torch import process as _process
+from .._torch.census import Census, unwrap
+from .._torch.memory import Held, synchronize
+from .._torch.options import Options
+from . import compare as _compare
+from . import torch_batches as _torch_batches
+from .activations import Flip, Layers, Output
+from .batches import Batch, Defence, is_labels
+from .compare import ADVICE, NO_CLASS, Baseline, Compare, Judge, Verdict
+from .packed import is_quantized, unpacked_parts
+from .torch_batches import read_batches
 
 __all__ = ["Workload", "default_compare", "read_batches", "subject"]
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
-from . import _native
-from ._report import Coverage, Event, Health, Report, Stats, warn
-from ._scrub import Scrubber
-from ._settings import Settings
+from .. import _native
+from .report import Coverage, Event, Health, Report, Stats, warn
+from .scrub import Scrubber
+from .settings import Settings
 
 _T = TypeVar("_T")
 _G = TypeVar("_G", bound="BaseGuard")

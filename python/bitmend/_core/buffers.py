@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from os import PathLike
 from typing import Any, Literal
 
-from . import _native
-from ._base import BaseGuard
-from ._engine import Listing, Region, Weight
-from ._report import Event
-from ._settings import Settings, is_text, require
+from .. import _native
+from .base import BaseGuard
+from .engine import Listing, Region, Weight
+from .report import Event
+from .settings import Settings, is_text, require
 
 _KINDS = dict.fromkeys("efd", "f") | dict.fromkeys("bhilqn", "i") | {"?": "b"}
 """NumPy's letter for the kind of each format of `struct`."""

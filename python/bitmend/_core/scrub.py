@@ -10,10 +10,10 @@ import threading
 import weakref
 from typing import TYPE_CHECKING
 
-from . import _threads
+from . import threads as _threads
 
 if TYPE_CHECKING:
-    from ._base import BaseGuard
+    from .base import BaseGuard
 
 _all: "weakref.WeakSet[Scrubber]" = weakref.WeakSet()
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any
 
-from ._report import Event
+from .report import Event
 
 
 @dataclass(frozen=True)

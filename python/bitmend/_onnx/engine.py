@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from . import _native, _onnx_library
+from .. import _native
+from . import library as _onnx_library
 
 try:
     import numpy as np

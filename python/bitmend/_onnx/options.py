@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields
 from enum import IntEnum
 from typing import Any
 
-from ._report import warn
+from .._core.report import warn
 
 CPU = "CPUExecutionProvider"
 

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from . import _process
-from ._census import Census, is_being_exported
-from ._engine import Listing, Weight
-from ._options import Options
+from .._core.engine import Listing, Weight
+from . import process as _process
+from .census import Census, is_being_exported
+from .options import Options
 
 if TYPE_CHECKING:
-    from ._attach import Attachment
+    from .attach import Attachment
 
 _retired: list[Tensor] = []
 """Stuck memory, held so that nothing uses it again."""

@@ -14,7 +14,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from . import _fields
+from . import fields as _fields
 
 Use = Literal["read", "written", "unknown"]
 

@@ -16,14 +16,14 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from ._aoti import Runner
-from ._census import Census
-from ._dynamo import keep_out_of_graphs, run_eagerly
-from ._entry import Method, entry_point, refuse_torchscript
-from ._report import IntegrityError, WeightsChanged, warn
+from .._core.report import IntegrityError, WeightsChanged, warn
+from .aoti import Runner
+from .census import Census
+from .dynamo import keep_out_of_graphs, run_eagerly
+from .entry import Method, entry_point, refuse_torchscript
 
 if TYPE_CHECKING:
-    from ._guard import Guard
+    from .guard import Guard
 
 # accelerate keeps the real forward under the last name, and puts it back from there.
 ENTRY_POINTS = ("forward", "generate", "forward_features", "_old_forward")

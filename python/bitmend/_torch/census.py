@@ -13,10 +13,14 @@ from torch import Tensor, jit, nn
 from torch._C import DisableTorchFunction
 from torch.nn.modules.batchnorm import _NormBase
 
-from . import _aoti, _fields, _forms, _native, _unreached
-from ._engine import OwnWrites, Region
-from ._memory import FLOATS, Held, ordinals, out_of_reach, plain_view, version_of
-from ._options import Options, is_a
+from .. import _native
+from .._core.engine import OwnWrites, Region
+from . import aoti as _aoti
+from . import fields as _fields
+from . import forms as _forms
+from . import unreached as _unreached
+from .memory import FLOATS, Held, ordinals, out_of_reach, plain_view, version_of
+from .options import Options, is_a
 
 _SLIGHT = 0.01
 """What may be no weight at all counts against the coverage only if it is more than this share."""

@@ -4,12 +4,12 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from types import AsyncGeneratorType, CoroutineType, FunctionType, GeneratorType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ._dynamo import keep_out_of_graphs, run_eagerly
-from ._report import IntegrityError
-from ._steps import Arguments, Steps
+from .._core.report import IntegrityError
+from .dynamo import keep_out_of_graphs, run_eagerly
+from .steps import Arguments, Steps
 
 if TYPE_CHECKING:
-    from ._guard import Guard
+    from .guard import Guard
 
 Method = Callable[..., Any]
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._memory import Held
+from .memory import Held
 
 TESTED = ((2, 1), (2, 11))
 """The first and the last version of torch whose memory is read."""

@@ -9,14 +9,15 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from . import _native, _process
-from ._adapter import Adapter, Exporting, Home
-from ._attach import Attachment
-from ._base import BaseGuard
-from ._dynamo import frozen_copies
-from ._entry import refuse_torchscript
-from ._options import Options
-from ._report import Coverage, Report, warn
+from .. import _native
+from .._core.base import BaseGuard
+from .._core.report import Coverage, Report, warn
+from . import process as _process
+from .adapter import Adapter, Exporting, Home
+from .attach import Attachment
+from .dynamo import frozen_copies
+from .entry import refuse_torchscript
+from .options import Options
 
 
 class _Thread(threading.local):

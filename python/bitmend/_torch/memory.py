@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ._engine import Region
-from ._forms import is_wrapper
+from .._core.engine import Region
+from .forms import is_wrapper
 
 FLOATS = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
 _DTYPES = FLOATS | {

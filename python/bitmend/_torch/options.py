@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import jit, nn
 
-from ._settings import Settings, is_text, require
+from .._core.settings import Settings, is_text, require
 
 Selector = str | type[nn.Module]
 """A pattern for a tensor's whole name, or a type of module whose tensors are meant."""

@@ -13,11 +13,11 @@ from torch.optim.optimizer import (
 )
 from torch.utils.hooks import RemovableHandle
 
-from ._dynamo import keep_out_of_graphs
+from .dynamo import keep_out_of_graphs
 
 if TYPE_CHECKING:
-    from ._census import Census
-    from ._guard import Guard
+    from .census import Census
+    from .guard import Guard
 
 lock = threading.RLock()
 """Held while a guard is made or withdrawn, so that two threads cannot protect one model twice."""

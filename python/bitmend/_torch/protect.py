@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable
 from os import PathLike
 from typing import Literal
 
-from . import _process
-from ._attach import has_method
-from ._census import unwrap
-from ._guard import Guard
-from ._options import Options, Selector, several
-from ._report import Event
+from .._core.report import Event
+from . import process as _process
+from .attach import has_method
+from .census import unwrap
+from .guard import Guard
+from .options import Options, Selector, several
 
 
 def protect(

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, jit, nn
 
-from ._dynamo import keep_out_of_graphs
-from ._memory import version_of
-from ._report import warn
+from .._core.report import warn
+from .dynamo import keep_out_of_graphs
+from .memory import version_of
 
 if TYPE_CHECKING:
-    from ._guard import Guard
+    from .guard import Guard
 
 
 class Steps:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _forms
+from . import forms as _forms
 
 PACKED = (
     "holds packed quantized weights, whose memory torch does not expose; quantize with torchao "

@@ -1,0 +1,1 @@
+"""What the guards of all engines share. It imports no engine."""
