@@ -8,6 +8,7 @@ use super::{Backend, Layout, memory};
 use crate::choices::Policy;
 use crate::code::{self, Check, Keys, TILE_BYTES};
 use crate::error::Result;
+use crate::support::memory::{collect, reserve};
 
 pub(crate) struct CheckData<'a> {
     layout: &'a Layout,
@@ -61,7 +62,7 @@ impl<'a> CheckData<'a> {
 
     fn read(&self, first: usize, count: usize) -> Result<Vec<u64>> {
         assert!(first + count <= self.format.words);
-        let mut words = vec![0; count];
+        let mut words = memory::zeroed(count)?;
         let bytes = bytemuck::cast_slice_mut(&mut words);
         // SAFETY: the words lie in the block of the back end that `self` borrows.
         unsafe { memory::read_now(self.layout.device, self.base + 8 * first, bytes)? };
@@ -100,14 +101,14 @@ impl<'a> CheckData<'a> {
             check: std::array::from_fn(|i| (words[i / 2] >> (32 * (i % 2))) as u32),
             spare: words[CODE_WORDS - 1],
         };
-        Ok(digests.into_iter().zip(words.as_chunks().0).map(code).collect())
+        Ok(collect(digests.into_iter().zip(words.as_chunks().0).map(code))?)
     }
 
     /// Policy `exact`: takes over the check data of spans that `old` has too, under the same keys.
     /// `spans` holds the old number and the new number of each. All other tiles are left unsealed.
     pub fn inherit(&self, old: &Self, keys: &Keys, spans: &[(usize, usize)]) -> Result<()> {
         let before = old.codes(0..old.layout.tiles)?;
-        let mut codes = vec![Code::default(); self.layout.tiles];
+        let mut codes = collect(std::iter::repeat_n(Code::default(), self.layout.tiles))?;
         for &(from, to) in spans {
             let (from, to) = (&old.layout.spans[from], &self.layout.spans[to]);
             for (n, offset) in (0..to.addresses.len()).step_by(TILE_BYTES).enumerate() {
@@ -119,8 +120,9 @@ impl<'a> CheckData<'a> {
                 };
             }
         }
-        let digests: Vec<u64> = codes.iter().map(|code| code.digest).collect();
-        let mut words = Vec::with_capacity(codes.len() * CODE_WORDS);
+        let digests = collect(codes.iter().map(|code| code.digest))?;
+        let mut words = Vec::new();
+        reserve(&mut words, codes.len() * CODE_WORDS)?;
         for code in &codes {
             let pairs = code.check.as_chunks().0.iter();
             words.extend(pairs.map(|&[low, high]| u64::from(low) | u64::from(high) << 32));

@@ -17,5 +17,5 @@ pub struct CpuSummary {
 /// How a guard made now would scan host memory.
 pub fn cpu_summary() -> CpuSummary {
     let available = Isa::ALL.into_iter().filter(|isa| isa.is_available()).collect();
-    CpuSummary { isa: Isa::best(), available, threads: Team::find().to_string() }
+    CpuSummary { isa: Isa::best(), available, threads: Team::find(usize::MAX).to_string() }
 }

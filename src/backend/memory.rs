@@ -4,12 +4,41 @@
 
 use std::ops::Range;
 use std::ptr::with_exposed_provenance_mut;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use super::cuda::access as cuda;
 use crate::device::{Device, Stream};
 use crate::dtype::little_endian;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::region::Region;
+use crate::support::memory::{OutOfMemory, collect};
+
+static INJECTIONS: AtomicU64 = AtomicU64::new(0);
+
+impl From<OutOfMemory> for Error {
+    fn from(cause: OutOfMemory) -> Self {
+        Self::Device(cause.to_string())
+    }
+}
+
+/// `len` zeros in host memory, or an error if there is no room for them.
+pub(crate) fn zeroed<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
+    Ok(crate::support::memory::zeroed(len)?)
+}
+
+/// A number that grows after each write of the injector, anywhere in this process. A scan that began
+/// before it last grew says nothing about the weights as they are now.
+#[allow(dead_code)]
+pub(crate) fn injections() -> u64 {
+    INJECTIONS.load(SeqCst)
+}
+
+/// Makes a write of the injector, and counts it in [`injections`] even if it fails half way.
+pub(crate) fn injecting<T>(write: impl FnOnce() -> T) -> T {
+    let result = write();
+    INJECTIONS.fetch_add(1, SeqCst);
+    result
+}
 
 /// Where one element lies. It is at most 8 bytes wide.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -82,7 +111,7 @@ pub(crate) unsafe fn write_now(device: Device, address: usize, bytes: &[u8]) -> 
 ///
 /// Each place is valid for reads.
 pub(crate) unsafe fn gather(places: impl IntoIterator<Item = Place>) -> Result<Vec<u64>> {
-    let places: Vec<_> = places.into_iter().collect();
+    let places = collect(places)?;
     places.chunk_by(|a, b| a.device == b.device).try_for_each(|run| wait(run[0].device, &[]))?;
     // SAFETY: passed on from the caller.
     unsafe { gather_now(places) }
@@ -92,7 +121,7 @@ pub(crate) unsafe fn gather(places: impl IntoIterator<Item = Place>) -> Result<V
 ///
 /// As for [`gather`].
 pub(crate) unsafe fn gather_now(places: impl IntoIterator<Item = Place>) -> Result<Vec<u64>> {
-    let mut elements: Vec<_> = places.into_iter().map(|place| (place, 0)).collect();
+    let mut elements = collect(places.into_iter().map(|place| (place, 0)))?;
     for run in elements.chunk_by_mut(|a, b| a.0.device == b.0.device) {
         if let Device::Cuda(ordinal) = run[0].0.device {
             // SAFETY: passed on from the caller.
@@ -115,7 +144,7 @@ pub(crate) unsafe fn gather_now(places: impl IntoIterator<Item = Place>) -> Resu
 ///
 /// Each place is valid for writes, and no two overlap.
 pub(crate) unsafe fn scatter(elements: impl IntoIterator<Item = (Place, u64)>) -> Result<()> {
-    let elements: Vec<_> = elements.into_iter().collect();
+    let elements = collect(elements)?;
     let mut runs = elements.chunk_by(|a, b| a.0.device == b.0.device);
     runs.try_for_each(|run| wait(run[0].0.device, &[]))?;
     // SAFETY: passed on from the caller.
@@ -126,7 +155,7 @@ pub(crate) unsafe fn scatter(elements: impl IntoIterator<Item = (Place, u64)>) -
 ///
 /// As for [`scatter`].
 pub(crate) unsafe fn scatter_now(elements: impl IntoIterator<Item = (Place, u64)>) -> Result<()> {
-    let mut elements: Vec<_> = elements.into_iter().collect();
+    let mut elements = collect(elements)?;
     for run in elements.chunk_by_mut(|a, b| a.0.device == b.0.device) {
         if let Device::Cuda(ordinal) = run[0].0.device {
             // SAFETY: passed on from the caller.
@@ -142,22 +171,49 @@ pub(crate) unsafe fn scatter_now(elements: impl IntoIterator<Item = (Place, u64)
 }
 
 /// Marks the host regions that lie in read-only mappings, where a write would kill the process.
-/// Only Linux tells; elsewhere the file is absent and nothing is marked.
+/// Only Linux tells; elsewhere nothing is marked.
 pub(crate) fn mark_read_only(regions: &mut [Region]) {
-    let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
-    let mappings: Vec<_> = String::from_utf8_lossy(&maps).lines().filter_map(unwritable).collect();
+    let unwritable = Mapping::all().into_iter().filter(|mapping| !mapping.is_writable);
+    let mappings: Vec<_> = unwritable.map(|mapping| mapping.addresses).collect();
     for region in regions.iter_mut().filter(|region| region.device == Device::Cpu) {
         let extent = region.extent();
-        // The kernel lists mappings in address order.
         let next = mappings.partition_point(|mapping| mapping.end <= extent.start);
         region.read_only |= mappings.get(next).is_some_and(|mapping| mapping.start < extent.end);
     }
 }
 
-/// The addresses of a line such as `7f00-7f80 r--p …`, unless it grants writing.
-fn unwritable(line: &str) -> Option<Range<usize>> {
-    let (addresses, rest) = line.split_once(' ')?;
-    let (start, end) = addresses.split_once('-')?;
-    let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
-    (rest.as_bytes().get(1) != Some(&b'w')).then_some(range)
+/// True if a host address lies in a `MAP_SHARED` mapping, to which other processes can write. Only
+/// Linux tells; elsewhere it is false.
+#[allow(dead_code)]
+pub(crate) fn is_shared(address: usize) -> bool {
+    Mapping::holding(address).is_some_and(|mapping| mapping.is_shared)
+}
+
+/// One of this process's mappings of host memory.
+pub(crate) struct Mapping {
+    addresses: Range<usize>,
+    pub is_writable: bool,
+    pub is_shared: bool,
+}
+
+impl Mapping {
+    /// The one that holds an address.
+    pub fn holding(address: usize) -> Option<Self> {
+        Self::all().into_iter().find(|mapping| mapping.addresses.contains(&address))
+    }
+
+    /// In address order. There are none where the system does not list them.
+    fn all() -> Vec<Self> {
+        let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
+        String::from_utf8_lossy(&maps).lines().filter_map(Self::parse).collect()
+    }
+
+    /// Reads a line such as `7f00-7f80 rw-p …`.
+    fn parse(line: &str) -> Option<Self> {
+        let (addresses, rest) = line.split_once(' ')?;
+        let (start, end) = addresses.split_once('-')?;
+        let [start, end] = [start, end].map(|bound| usize::from_str_radix(bound, 16).ok());
+        let [_, write, _, share] = *rest.as_bytes().first_chunk()?;
+        Some(Self { addresses: start?..end?, is_writable: write == b'w', is_shared: share == b's' })
+    }
 }

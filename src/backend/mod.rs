@@ -14,8 +14,11 @@ pub(crate) mod machine;
 pub(crate) mod memory;
 mod reference;
 mod tables;
+#[cfg(all(test, target_os = "linux", target_arch = "x86_64"))]
+mod tests;
 
 use std::any::Any;
+use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -77,7 +80,7 @@ pub(crate) trait Backend: Send {
     fn find(&mut self, tiles: Range<usize>, repair: bool, findings: &mut Findings) -> Result<Lost>;
 
     /// [`Self::find`] without repair, for memory that may be freed meanwhile. It is as safe against
-    /// that as the device allows.
+    /// that as the device allows. On the host, memory that cannot be read is an `Error::Device`.
     fn peek(&mut self, tiles: Range<usize>, findings: &mut Findings) -> Result<Lost> {
         self.find(tiles, false, findings)
     }
@@ -164,7 +167,8 @@ pub(crate) enum Exposure {
     TablesLost,
 }
 
-/// Opens the back end of the layout's device.
+/// Opens the back end of the layout's device. On the host it keeps at most `threads` threads busy,
+/// the caller's included, and with 1 it wakes none.
 ///
 /// # Safety
 ///
@@ -175,28 +179,21 @@ pub(crate) unsafe fn open(
     policy: Policy,
     seed: u64,
     engine: Option<Engine>,
+    threads: Option<NonZeroUsize>,
 ) -> Result<Box<dyn Backend>> {
     // SAFETY: the caller's promise is the one that each back end asks for.
     unsafe {
         if let Device::Cuda(ordinal) = layout.device {
             return Ok(Box::new(cuda::Cuda::new(ordinal, layout, policy, seed)?));
         }
-        Ok(match engine.unwrap_or(Engine::Cpu(cpu::Isa::best())) {
+        let threads = threads.map_or(usize::MAX, NonZeroUsize::get);
+        let cpu = match engine.unwrap_or(Engine::Cpu(cpu::Isa::best())) {
             Engine::Reference => {
-                Box::new(host::Host::new(reference::Reference, layout, policy, seed))
+                return Ok(Box::new(host::Host::new(reference::Reference, layout, policy, seed)?));
             }
-            Engine::Cpu(isa) => Box::new(host::Host::new(
-                cpu::Cpu::new(isa, cpu::Team::find())?,
-                layout,
-                policy,
-                seed,
-            )),
-            Engine::CpuWithoutTorch(isa) => Box::new(host::Host::new(
-                cpu::Cpu::new(isa, cpu::Team::own())?,
-                layout,
-                policy,
-                seed,
-            )),
-        })
+            Engine::Cpu(isa) => cpu::Cpu::new(isa, cpu::Team::find(threads))?,
+            Engine::CpuWithoutTorch(isa) => cpu::Cpu::new(isa, cpu::Team::own(threads))?,
+        };
+        Ok(Box::new(host::Host::new(cpu, layout, policy, seed)?))
     }
 }

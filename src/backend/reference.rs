@@ -6,7 +6,9 @@
 use super::host::Kernels;
 use crate::code::{self, Check, Keys};
 use crate::dtype::little_endian;
+use crate::error::Result;
 use crate::stats::{Bounds, Float, Summary};
+use crate::support::memory;
 
 pub(super) struct Reference;
 
@@ -27,7 +29,7 @@ impl Kernels for Reference {
         code::encode_plainly(tile, digest)
     }
 
-    fn summarise(&self, float: Float, runs: &[&[u8]]) -> Summary {
+    fn summarise(&self, float: Float, runs: &[&[u8]]) -> Result<Summary> {
         let values = || runs.iter().flat_map(|run| float.dtype().elements(run));
         let count =
             |test: fn(f64) -> bool| values().filter(|&bits| test(float.value(bits))).count() as u64;
@@ -35,13 +37,13 @@ impl Kernels for Reference {
             |sorted: &[u64]| sorted.get(sorted.len().saturating_sub(1) / 2).copied().unwrap_or(0);
         let by_value = |a: &u64, b: &u64| float.value(*a).total_cmp(&float.value(*b));
 
-        let mut finite: Vec<u64> = values().filter(|&bits| float.value(bits).is_finite()).collect();
-        finite.sort_by(by_value);
+        let mut finite = memory::collect(values().filter(|&bits| float.value(bits).is_finite()))?;
+        finite.sort_unstable_by(by_value);
         let median = lower_median(&finite);
-        let mut distances: Vec<u64> =
-            finite.iter().map(|&bits| float.distance(bits, median)).collect();
-        distances.sort_by(by_value);
-        Summary {
+        let mut distances =
+            memory::collect(finite.iter().map(|&bits| float.distance(bits, median)))?;
+        distances.sort_unstable_by(by_value);
+        Ok(Summary {
             finite: finite.len() as u64,
             nan: count(f64::is_nan),
             positive_inf: count(|value| value == f64::INFINITY),
@@ -50,7 +52,7 @@ impl Kernels for Reference {
             max: finite.last().copied().unwrap_or(0),
             median,
             mad: lower_median(&distances),
-        }
+        })
     }
 
     fn share(&self, count: usize, job: &(dyn Fn(usize) + Sync)) {

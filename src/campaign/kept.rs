@@ -10,6 +10,7 @@ use crate::backend::{Layout, memory};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::region::Region;
+use crate::support::memory::{collect, concat};
 use crate::support::parallel;
 use crate::support::text::printable;
 
@@ -72,7 +73,7 @@ impl Kept {
             for &span in layout.groups.iter().flat_map(|group| &group.spans) {
                 let (device, addresses) = (layout.device, &layout.spans[span].addresses);
                 for address in addresses.clone().step_by(PIECE_BYTES) {
-                    let mut bytes = vec![0; PIECE_BYTES.min(addresses.end - address)];
+                    let mut bytes = memory::zeroed(PIECE_BYTES.min(addresses.end - address))?;
                     // SAFETY: the bytes lie in one of the caller's regions.
                     unsafe { memory::read(device, address, &mut bytes)? };
                     pieces.push(Piece {
@@ -123,13 +124,13 @@ impl Kept {
     pub fn differences(&self) -> Result<Differences> {
         let compare = |number: usize| {
             let Piece { device, address, ref bytes, .. } = self.pieces[number];
-            let mut copy = Vec::new();
+            let mut copy;
             // SAFETY: the maker of `self` vouches for the piece, and nothing writes to it now.
             let now = unsafe {
                 if device == Device::Cpu {
                     std::slice::from_raw_parts(with_exposed_provenance(address), bytes.len())
                 } else {
-                    copy.resize(bytes.len(), 0);
+                    copy = memory::zeroed(bytes.len())?;
                     memory::read(device, address, &mut copy)?;
                     &copy[..]
                 }
@@ -141,10 +142,10 @@ impl Kept {
             let list = |((_, now), offset): ((_, &[u8]), usize)| {
                 (number, offset, std::array::from_fn(|i| now.get(i).copied().unwrap_or(0)))
             };
-            Ok(lines.filter(|((clean, now), _)| clean != now).map(list).collect())
+            Ok(collect(lines.filter(|((clean, now), _)| clean != now).map(list))?)
         };
         let lines: Result<Vec<_>> = parallel::map(self.pieces.len(), compare).into_iter().collect();
-        Ok(Differences(lines?.concat()))
+        Ok(Differences(concat(&lines?)?))
     }
 
     /// The names of the tensors that differ.
@@ -159,7 +160,7 @@ impl Kept {
         differences.pieces().into_iter().try_for_each(|piece| {
             let Piece { device, address, ref bytes, .. } = self.pieces[piece];
             // SAFETY: the maker of `self` vouches for the piece, and it has been written to before.
-            unsafe { memory::write(device, address, bytes) }
+            memory::injecting(|| unsafe { memory::write(device, address, bytes) })
         })
     }
 }

@@ -25,7 +25,8 @@ pub(super) unsafe fn evict(address: usize) {
 }
 
 #[cfg(target_os = "linux")]
-pub(super) use linux::{page_of, physical, swap};
+#[allow(unused_imports)]
+pub(super) use linux::{page_of, physical, refusal, swap};
 
 #[cfg(not(target_os = "linux"))]
 pub(super) fn page_of(address: usize) -> Range<usize> {
@@ -38,13 +39,18 @@ pub(super) fn physical(_address: usize) -> Option<u64> {
 }
 
 #[cfg(not(target_os = "linux"))]
+pub(super) fn refusal() -> Option<&'static str> {
+    Some("only Linux can retire a page")
+}
+
+#[cfg(not(target_os = "linux"))]
 pub(super) unsafe fn swap(_page: Range<usize>) -> bool {
     false
 }
 
 #[cfg(target_os = "linux")]
 mod linux {
-    use std::fs::{self, File};
+    use std::fs::File;
     use std::io::{PipeReader, PipeWriter};
     use std::os::fd::AsRawFd;
     use std::os::unix::fs::FileExt;
@@ -52,6 +58,7 @@ mod linux {
     use std::sync::Mutex;
 
     use super::Range;
+    use crate::backend::memory::Mapping;
 
     const MOST_PAGES: usize = 256;
     /// A pipe holds at least this many pages.
@@ -77,15 +84,16 @@ mod linux {
             .then(|| frame * page.len() as u64 + (address - page.start) as u64)
     }
 
-    fn is_private(address: usize) -> bool {
-        let covers = |line: &str| {
-            let (range, rest) = line.split_once(' ')?;
-            let (start, end) = range.split_once('-')?;
-            let [start, end] = [start, end].map(|bound| usize::from_str_radix(bound, 16).ok());
-            (start?..end?).contains(&address).then(|| rest.starts_with("rw-p"))
-        };
-        let maps = fs::read("/proc/self/maps").unwrap_or_default();
-        String::from_utf8_lossy(&maps).lines().find_map(covers) == Some(true)
+    /// Why [`swap`] fails for every page in this process, if it does.
+    ///
+    /// Nothing can stand in for `vmsplice`. Moving the old page aside would leave its address
+    /// without the weights for a moment, and a page that is freed is the next to be handed out.
+    #[allow(dead_code)]
+    pub fn refusal() -> Option<&'static str> {
+        // SAFETY: with no file and no memory the call does nothing. The kernel says so with EBADF.
+        let is_refused = unsafe { libc::vmsplice(-1, ptr::null(), 0, 0) } == -1
+            && std::io::Error::last_os_error().raw_os_error() != Some(libc::EBADF);
+        is_refused.then_some("this process's sandbox refuses vmsplice, which retiring a page needs")
     }
 
     /// Puts a copy of the page at its address, and holds the old page until the process ends.
@@ -97,7 +105,8 @@ mod linux {
     pub unsafe fn swap(page: Range<usize>) -> bool {
         let Ok(mut held) = HELD.lock() else { return false };
         let (pipes, count) = &mut *held;
-        if *count == MOST_PAGES || !is_private(page.start) {
+        let is_private = |mapping: Mapping| mapping.is_writable && !mapping.is_shared;
+        if *count == MOST_PAGES || !Mapping::holding(page.start).is_some_and(is_private) {
             return false;
         }
         if *count == pipes.len() * PAGES_PER_PIPE {
@@ -127,5 +136,27 @@ mod linux {
             }
             moved == old
         }
+    }
+}
+
+#[cfg(all(test, target_os = "linux", target_arch = "x86_64"))]
+mod tests {
+    use super::*;
+    use crate::support::sandbox;
+
+    #[test]
+    fn a_sandbox_that_refuses_vmsplice_is_named_and_the_page_is_left_whole() {
+        let mut weights = memmap2::MmapMut::map_anon(4096).unwrap();
+        weights.fill(7);
+        let page = page_of(weights.as_mut_ptr().expose_provenance());
+        sandbox::refusing(libc::SYS_vmsplice, || {
+            // SAFETY: the page is this test's own.
+            assert!(!unsafe { swap(page) });
+            assert!(refusal().unwrap().contains("sandbox"));
+            assert!(weights.iter().all(|&byte| byte == 7));
+        });
+        let page = page_of(weights.as_mut_ptr().expose_provenance());
+        // SAFETY: as above.
+        assert_eq!(unsafe { swap(page) }, refusal().is_none());
     }
 }

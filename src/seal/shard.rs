@@ -59,7 +59,9 @@ impl Shard {
         let (groups, layout) = (layout.groups.len(), Arc::new(layout));
         let mut shard = Self {
             // SAFETY: passed on from the caller.
-            backend: unsafe { backend::open(layout.clone(), config.policy, seed, config.engine)? },
+            backend: unsafe {
+                backend::open(layout.clone(), config.policy, seed, config.engine, None)?
+            },
             layout,
             summaries: vec![None; groups],
             bounds_hash: 0,

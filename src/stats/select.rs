@@ -6,6 +6,7 @@
 
 use super::values::{Values, elements};
 use super::{Float, Summary, radix};
+use crate::support::memory::{self, OutOfMemory};
 
 const BUCKETS: usize = 1 << 16;
 /// Up to this many values, copying them all is quicker than clearing and reading the counts.
@@ -14,9 +15,8 @@ const FEW_VALUES: usize = 1 << 14;
 const MAX_COPIED: u64 = 1 << 20;
 
 /// Summarises the values in `runs`, which together are one tensor.
-pub(crate) fn summarise(float: Float, runs: &[&[u8]]) -> Summary {
-    let Ok(summary) = summarise_values(float, runs);
-    summary
+pub(crate) fn summarise(float: Float, runs: &[&[u8]]) -> Result<Summary, OutOfMemory> {
+    summarise_values(float, runs)
 }
 
 /// Summarises values that may have to be read from elsewhere.
@@ -69,7 +69,7 @@ fn wide<const N: usize, V: Values + ?Sized>(
     if needed.iter().map(|bucket| bucket.count).sum::<u64>() > MAX_COPIED {
         return radix::summarise::<N, V>(format, values);
     }
-    let mut is_needed = table(false);
+    let mut is_needed = table::<bool>()?;
     needed.iter().for_each(|bucket| is_needed[top::<N>(bucket.low)] = true);
     Ok(among(float, copy::<N, V>(values, |bits| is_needed[top::<N>(bits)])?, left_out))
 }
@@ -99,8 +99,8 @@ fn top<const N: usize>(bits: u64) -> usize {
 }
 
 /// One entry for each bucket, on the heap.
-fn table<T: Clone>(value: T) -> Box<[T; BUCKETS]> {
-    vec![value; BUCKETS].try_into().unwrap_or_else(|_| unreachable!("the length is right"))
+fn table<T: bytemuck::Zeroable>() -> Result<Box<[T; BUCKETS]>, OutOfMemory> {
+    Ok(memory::zeroed(BUCKETS)?.try_into().unwrap_or_else(|_| unreachable!("the length is right")))
 }
 
 /// The buckets that hold any value, in rising order.
@@ -108,10 +108,12 @@ fn buckets<const N: usize, V: Values + ?Sized>(
     float: Float,
     values: &V,
 ) -> Result<Vec<Bucket>, V::Error> {
-    let tallies = values.tally(
-        || table(0u64),
-        |counts, piece| elements::<N>(piece).for_each(|bits| counts[top::<N>(bits)] += 1),
-    )?;
+    let tallies = values.tally(table::<u64>, |counts, piece| {
+        if let Ok(counts) = counts {
+            elements::<N>(piece).for_each(|bits| counts[top::<N>(bits)] += 1);
+        }
+    })?;
+    let tallies: Vec<_> = tallies.into_iter().collect::<Result<_, _>>()?;
     let counts = tallies.into_iter().reduce(|mut all, part| {
         all.iter_mut().zip(part.iter()).for_each(|(all, part)| *all += part);
         all
@@ -127,7 +129,7 @@ fn buckets<const N: usize, V: Values + ?Sized>(
         };
         Bucket { low, high, count: counts[digit] }
     };
-    Ok(rising.filter(|&digit| counts[digit] > 0).map(bucket).collect())
+    Ok(memory::collect(rising.filter(|&digit| counts[digit] > 0).map(bucket))?)
 }
 
 /// The key at `position` if each bucket's key were repeated for its values, and all were sorted.
@@ -179,10 +181,15 @@ fn copy<const N: usize, V: Values + ?Sized>(
     values: &V,
     is_needed: impl Fn(u64) -> bool + Sync,
 ) -> Result<Vec<u64>, V::Error> {
-    let parts = values.tally(Vec::new, |copied, piece| {
-        copied.extend(elements::<N>(piece).filter(|&bits| is_needed(bits)));
-    })?;
-    Ok(parts.concat())
+    let add = |part: &mut Result<Vec<u64>, OutOfMemory>, piece: &[u8]| {
+        let Ok(copied) = part else { return };
+        match memory::reserve(copied, piece.len() / N) {
+            Ok(()) => copied.extend(elements::<N>(piece).filter(|&bits| is_needed(bits))),
+            Err(cause) => *part = Err(cause),
+        }
+    };
+    let parts: Result<Vec<_>, _> = values.tally(|| Ok(Vec::new()), add)?.into_iter().collect();
+    Ok(memory::concat(&parts?)?)
 }
 
 /// The summary, from the values that were copied and the counts of the others.
@@ -208,7 +215,6 @@ fn among(float: Float, mut values: Vec<u64>, left_out: LeftOut) -> Summary {
 
 #[cfg(test)]
 mod tests {
-    use std::convert::Infallible;
     use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
     use rand::{Rng, SeedableRng};
@@ -220,7 +226,7 @@ mod tests {
     struct Counted<'a>(&'a [u8], AtomicUsize);
 
     impl Values for Counted<'_> {
-        type Error = Infallible;
+        type Error = OutOfMemory;
 
         fn bytes(&self) -> usize {
             self.0.len()
@@ -231,7 +237,7 @@ mod tests {
             job: usize,
             jobs: usize,
             visit: &mut dyn FnMut(&[u8]),
-        ) -> Result<(), Infallible> {
+        ) -> Result<(), OutOfMemory> {
             [self.0].visit(job, jobs, &mut |piece| {
                 self.1.fetch_add(piece.len(), Relaxed);
                 visit(piece);
@@ -245,7 +251,7 @@ mod tests {
         let bytes: Vec<u8> =
             values.iter().flat_map(|bits| bits.to_le_bytes().into_iter().take(size)).collect();
         let counted = Counted(&bytes, AtomicUsize::new(0));
-        let Ok(found) = summarise_values(float, &counted);
+        let found = summarise_values(float, &counted).unwrap();
 
         let sorted = |mut values: Vec<u64>| {
             values.sort_unstable_by(|a, b| float.value(*a).total_cmp(&float.value(*b)));

@@ -1,7 +1,6 @@
 //! A tensor's elements, wherever they lie, and passes over them on all threads.
 
-use std::convert::Infallible;
-
+use crate::support::memory::OutOfMemory;
 use crate::support::parallel;
 
 /// Runs are dealt out to the jobs of a pass in pieces of at most this many bytes.
@@ -13,7 +12,7 @@ const MAX_JOBS: usize = 16;
 
 /// The elements of one tensor, in any order. They can be read many times, a piece at a time.
 pub(crate) trait Values: Sync {
-    type Error: Send;
+    type Error: Send + From<OutOfMemory>;
 
     /// The size of all elements.
     fn bytes(&self) -> usize;
@@ -42,7 +41,7 @@ pub(crate) trait Values: Sync {
 }
 
 impl Values for [&[u8]] {
-    type Error = Infallible;
+    type Error = OutOfMemory;
 
     fn bytes(&self) -> usize {
         self.iter().map(|run| run.len()).sum()
@@ -53,7 +52,7 @@ impl Values for [&[u8]] {
         job: usize,
         jobs: usize,
         visit: &mut dyn FnMut(&[u8]),
-    ) -> Result<(), Infallible> {
+    ) -> Result<(), OutOfMemory> {
         self.iter().flat_map(|run| run.chunks(PIECE_BYTES)).skip(job).step_by(jobs).for_each(visit);
         Ok(())
     }

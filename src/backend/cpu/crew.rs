@@ -3,50 +3,48 @@
 //! Rayon's queue allocates as jobs pass through it, and a clean scan must not. So the threads of
 //! a pool of our own are each given one endless job: to sleep until there is a scan to help with.
 
+use std::num::NonZeroUsize;
 use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use super::team::Work;
+use crate::support::parallel;
 
+#[derive(Default)]
 pub(crate) struct Crew {
     board: Mutex<Board>,
     posted: Condvar,
     finished: Condvar,
 }
 
+#[derive(Default)]
 struct Board {
     work: Option<Work<'static>>,
     /// Counts postings, so that a thread takes each at most once.
     round: u64,
     /// The threads that are inside `work`.
     busy: usize,
+    /// How many more may take it.
+    wanted: usize,
+    /// The threads that have started.
+    helpers: usize,
 }
-
-static CREW: Crew = Crew {
-    board: Mutex::new(Board { work: None, round: 0, busy: 0 }),
-    posted: Condvar::new(),
-    finished: Condvar::new(),
-};
 
 impl Crew {
     /// The process's crew, unless rayon is set to one thread or no more can be started.
     pub fn get() -> Option<&'static Self> {
-        static POOL: OnceLock<Option<rayon::ThreadPool>> = OnceLock::new();
-        let pool = POOL.get_or_init(|| {
-            let helpers = Some(CREW.threads() - 1).filter(|&helpers| helpers > 0)?;
-            let builder =
-                rayon::ThreadPoolBuilder::new().thread_name(|i| format!("bitmend-scan-{i}"));
-            let pool = builder.num_threads(helpers).build().ok()?;
-            // Waiting for each thread to start keeps its start-up allocations out of the first scan.
-            pool.broadcast(|_| ());
-            pool.spawn_broadcast(|_| CREW.serve());
-            Some(pool)
-        });
-        pool.as_ref().map(|_| &CREW)
+        static CREW: OnceLock<Option<&Crew>> = OnceLock::new();
+        *CREW.get_or_init(|| Self::start(parallel::threads() - 1))
     }
 
-    /// The threads of a scan, the caller's included.
-    pub fn threads(&self) -> usize {
-        rayon::current_num_threads()
+    /// Starts this many threads, which never end.
+    pub(super) fn start(helpers: usize) -> Option<&'static Self> {
+        let builder = rayon::ThreadPoolBuilder::new().thread_name(|i| format!("bitmend-scan-{i}"));
+        let pool = builder.num_threads(NonZeroUsize::new(helpers)?.get()).build().ok()?;
+        let crew: &Self = Box::leak(Box::default());
+        pool.spawn_broadcast(|_| crew.serve());
+        // Waiting for each thread to start keeps its start-up allocations out of the first scan.
+        drop(crew.finished.wait_while(crew.board(), |board| board.helpers < helpers));
+        Some(crew)
     }
 
     fn board(&self) -> MutexGuard<'_, Board> {
@@ -55,9 +53,12 @@ impl Crew {
 
     fn serve(&self) {
         let (mut board, mut served) = (self.board(), 0);
+        board.helpers += 1;
+        self.finished.notify_all();
         loop {
             match board.work {
-                Some(work) if board.round != served => {
+                Some(work) if board.round != served && board.wanted > 0 => {
+                    board.wanted -= 1;
                     (served, board.busy) = (board.round, board.busy + 1);
                     drop(board);
                     work();
@@ -70,9 +71,9 @@ impl Crew {
         }
     }
 
-    /// Calls `work` here, and on each of the crew's threads that wakes before that call returns.
-    /// While the crew helps another scan, the caller works alone.
-    pub fn run(&self, work: Work) {
+    /// Calls `work` here, and on up to `helpers` of the crew's threads that wake before that call
+    /// returns. While the crew helps another scan, the caller works alone.
+    pub fn run(&self, work: Work, helpers: usize) {
         /// Takes the work down and waits for those inside it, even if the caller's share panics.
         struct Posting<'a>(&'a Crew);
 
@@ -94,7 +95,12 @@ impl Crew {
             // SAFETY: the posting outlives every use of `work` by the crew, and `work` outlives it.
             board.work = Some(unsafe { std::mem::transmute::<Work, Work<'static>>(work) });
             board.round += 1;
-            self.posted.notify_all();
+            board.wanted = helpers;
+            if helpers < board.helpers {
+                (0..helpers).for_each(|_| self.posted.notify_one());
+            } else {
+                self.posted.notify_all();
+            }
             Posting(self)
         });
         drop(board);

@@ -59,8 +59,8 @@ impl Kernels for Cpu {
         self.vectors.is_hopeless(check, encoded)
     }
 
-    fn summarise(&self, float: Float, runs: &[&[u8]]) -> Summary {
-        stats::summarise(float, runs)
+    fn summarise(&self, float: Float, runs: &[&[u8]]) -> Result<Summary> {
+        Ok(stats::summarise(float, runs)?)
     }
 
     fn share(&self, count: usize, job: &(dyn Fn(usize) + Sync)) {
@@ -68,6 +68,6 @@ impl Kernels for Cpu {
     }
 
     fn map<T: Send>(&self, count: usize, job: impl Fn(usize) -> T + Sync) -> Vec<T> {
-        parallel::map(count, job)
+        parallel::at_most(self.team.limit, || parallel::map(count, job))
     }
 }

@@ -8,28 +8,37 @@ use std::fmt;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::crew::Crew;
-use crate::support::parallel::forked;
+use crate::support::parallel::{self, forked};
 
 pub(super) type Work<'a> = &'a (dyn Fn() + Sync);
 
 #[derive(Clone, Copy)]
-pub(crate) enum Team {
-    OpenMp(OpenMp),
-    Rayon(&'static Crew),
-    Alone,
+pub(crate) struct Team {
+    open_mp: Option<OpenMp>,
+    crew: Option<&'static Crew>,
+    /// The most threads to keep busy, the caller's included.
+    pub limit: usize,
 }
 
 impl Team {
-    pub fn find() -> Self {
-        if forked() {
-            return Self::Alone;
+    /// torch's team if it is loaded, and else our own.
+    pub fn find(limit: usize) -> Self {
+        match (limit > 1 && !forked()).then(OpenMp::of_torch).flatten() {
+            None => Self::own(limit),
+            open_mp if limit == usize::MAX => Self { open_mp, crew: None, limit },
+            open_mp => Self { open_mp, ..Self::own(limit) },
         }
-        OpenMp::of_torch().map_or_else(Self::own, Self::OpenMp)
     }
 
     /// Threads that sleep as soon as a scan is done.
-    pub fn own() -> Self {
-        if forked() { Self::Alone } else { Crew::get().map_or(Self::Alone, Self::Rayon) }
+    pub fn own(limit: usize) -> Self {
+        Self { open_mp: None, crew: (limit > 1 && !forked()).then(Crew::get).flatten(), limit }
+    }
+
+    /// torch's team, unless it is over the limit. Asked for fewer threads than it has, OpenMP ends
+    /// the others, and the next forward would have to start them again.
+    fn borrowed(&self) -> Option<OpenMp> {
+        self.open_mp.filter(|team| team.threads() <= self.limit)
     }
 
     /// Calls `job(0)` to `job(count - 1)`, on this thread and on any other that is free to help.
@@ -48,25 +57,21 @@ impl Team {
                 (first..end_of_run(first)).for_each(job);
             }
         };
-        match self {
+        match (self.borrowed(), self.crew) {
+            (None, None) => work(),
             _ if count < WORTH_WAKING || forked() => work(),
-            Self::OpenMp(team) => team.run(&work),
-            Self::Rayon(crew) => crew.run(&work),
-            Self::Alone => work(),
+            (Some(team), _) => team.run(&work),
+            (None, Some(crew)) => crew.run(&work, self.limit - 1),
         }
     }
 }
 
 impl fmt::Display for Team {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::OpenMp(team) => {
-                // SAFETY: the function takes nothing and only reads a setting.
-                let threads = unsafe { (team.max_threads)() };
-                write!(f, "{threads} (torch's OpenMP team)")
-            }
-            Self::Rayon(crew) => write!(f, "{} (rayon)", crew.threads()),
-            Self::Alone => f.write_str("1"),
+        match (self.borrowed(), self.crew) {
+            (Some(team), _) => write!(f, "{} (torch's OpenMP team)", team.threads()),
+            (None, Some(_)) => write!(f, "{} (rayon)", parallel::threads().min(self.limit)),
+            (None, None) => f.write_str("1"),
         }
     }
 }
@@ -76,7 +81,7 @@ type MaxThreads = unsafe extern "C" fn() -> c_int;
 
 /// Entry points of the OpenMP runtime that torch uses. GNU's, LLVM's and Intel's all have them.
 #[derive(Clone, Copy)]
-pub(crate) struct OpenMp {
+struct OpenMp {
     parallel: Parallel,
     max_threads: MaxThreads,
 }
@@ -108,6 +113,11 @@ impl OpenMp {
         None
     }
 
+    fn threads(&self) -> usize {
+        // SAFETY: the function takes nothing and only reads a setting.
+        unsafe { (self.max_threads)() as usize }
+    }
+
     /// Calls `work` once on each thread of the team, this one included.
     fn run(&self, mut work: Work) {
         extern "C" fn enter(work: *mut c_void) {
@@ -116,5 +126,30 @@ impl OpenMp {
         }
         // SAFETY: `enter` matches the data passed; 0 threads means the team's own size.
         unsafe { (self.parallel)(enter, (&raw mut work).cast(), 0, 0) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+    use std::sync::Mutex;
+    use std::thread;
+
+    use super::*;
+
+    #[test]
+    fn every_job_is_done_once_and_by_no_more_threads_than_the_limit() {
+        let crew = Crew::start(3);
+        for limit in 1..=4 {
+            let (team, done) = (Team { open_mp: None, crew, limit }, Mutex::new(Vec::new()));
+            team.share(40, &|job| {
+                done.lock().unwrap().push((job, thread::current().id()));
+                thread::sleep(std::time::Duration::from_micros(200));
+            });
+            let (mut jobs, threads): (Vec<_>, HashSet<_>) =
+                done.into_inner().unwrap().into_iter().unzip();
+            jobs.sort_unstable();
+            assert!(jobs.into_iter().eq(0..40) && threads.len() <= limit);
+        }
     }
 }

@@ -22,6 +22,7 @@ use crate::choices::Policy;
 use crate::code::{Check, Keys, TILE_BYTES};
 use crate::error::Result;
 use crate::stats::{self, Bounds, Float, Summary};
+use crate::support::memory;
 
 /// Threads take this many tiles at a time: enough to hide finding the first, few enough to finish
 /// together.
@@ -53,7 +54,7 @@ pub(super) trait Kernels: Send + Sync + 'static {
     fn is_hopeless(&self, _check: &Check, _encoded: &Check) -> bool {
         false
     }
-    fn summarise(&self, float: Float, runs: &[&[u8]]) -> Summary;
+    fn summarise(&self, float: Float, runs: &[&[u8]]) -> Result<Summary>;
     /// Calls `job(0)` to `job(count - 1)` without allocating.
     fn share(&self, count: usize, job: &(dyn Fn(usize) + Sync));
     /// The results of `job(0)` to `job(count - 1)`.
@@ -72,11 +73,13 @@ impl<K: Kernels> Host<K> {
     /// # Safety
     ///
     /// As for [`super::open`].
-    pub unsafe fn new(kernels: K, layout: Arc<Layout>, policy: Policy, seed: u64) -> Self {
+    pub unsafe fn new(kernels: K, layout: Arc<Layout>, policy: Policy, seed: u64) -> Result<Self> {
         // SAFETY: passed on from the caller.
-        let store = unsafe { Store::new(&layout, policy, seed) };
-        let dirty = BitVec::repeat(false, store.format.tiles).into_boxed_bitslice();
-        Self { kernels, layout, policy, store, dirty }
+        let store = unsafe { Store::new(&layout, policy, seed)? };
+        let words = store.format.tiles.div_ceil(usize::BITS as usize);
+        let dirty = BitVec::from_vec(memory::collect((0..words).map(|_| AtomicUsize::new(0)))?)
+            .into_boxed_bitslice();
+        Ok(Self { kernels, layout, policy, store, dirty })
     }
 
     /// Turns the store's "no copy of that record is left" into an error.
@@ -186,7 +189,7 @@ impl<K: Kernels> Host<K> {
 impl<K: Kernels> Backend for Host<K> {
     fn summarise(&mut self, groups: &[usize]) -> Result<Vec<Option<Summary>>> {
         let summarise = |group: usize| match Float::of(self.layout.groups[group].dtype) {
-            Some(float) => Ok(Some(self.kernels.summarise(float, &self.runs(group)?))),
+            Some(float) => Ok(Some(self.kernels.summarise(float, &self.runs(group)?)?)),
             None => Ok(None),
         };
         self.kernels.map(groups.len(), |i| summarise(groups[i])).into_iter().collect()
@@ -240,7 +243,7 @@ impl<K: Kernels> Backend for Host<K> {
 
     fn find(&mut self, tiles: Range<usize>, repair: bool, findings: &mut Findings) -> Result<Lost> {
         self.mark(tiles, repair, findings)?;
-        let marked: Vec<usize> = self.dirty.iter_ones().collect();
+        let marked = memory::collect(self.dirty.iter_ones())?;
         if self.policy == Policy::ZScore || marked.is_empty() {
             return Ok(marked.into_iter().map(|tile| (tile, 0)).collect());
         }

@@ -1,9 +1,10 @@
 //! Tier 2: the stripe parity, which rebuilds tiles that are beyond their own code.
 
 use std::ops::Range;
+use std::sync::Mutex;
 
 use super::{Host, Kernels};
-use crate::backend::Findings;
+use crate::backend::{Findings, memory};
 use crate::code::parity::{self, LostTiles, xor};
 use crate::code::{Keys, TILE_BYTES};
 use crate::error::{Error, Result};
@@ -13,9 +14,11 @@ impl<K: Kernels> Host<K> {
     /// The parity of the weights as they are now.
     pub(super) fn stripes(&self) -> Result<Vec<u8>> {
         let (period, total) = (self.store.format.parity_bytes, self.layout.bytes);
+        let mut stripes = memory::zeroed(period)?;
         // Each job takes one tile's width out of every stripe, so that no two write the same byte.
-        let columns = self.kernels.map(period / TILE_BYTES, |column| {
-            let mut parity = vec![0; TILE_BYTES];
+        let columns: Vec<_> = stripes.chunks_mut(TILE_BYTES).map(Mutex::new).collect();
+        let done = self.kernels.map(columns.len(), |column| {
+            let mut parity = columns[column].lock().ok()?;
             for start in (column * TILE_BYTES..total).step_by(period) {
                 let mut span = self.store.find(self.layout.spans.len(), |d| d.position <= start)?;
                 let mut skip = start - self.store.descriptor(span)?.position;
@@ -26,9 +29,10 @@ impl<K: Kernels> Host<K> {
                     (filled, span, skip) = (filled + bytes.len(), span + 1, 0);
                 }
             }
-            Some(parity)
+            Some(())
         });
-        Ok(self.vouch(columns.into_iter().collect::<Option<Vec<_>>>())?.concat())
+        self.vouch(done.into_iter().collect::<Option<()>>())?;
+        Ok(stripes)
     }
 
     pub(super) fn rebuild_lost(&self, findings: &mut Findings) -> Result<()> {

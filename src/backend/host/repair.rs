@@ -9,6 +9,7 @@ use crate::dtype::little_endian;
 use crate::error::Result;
 use crate::report::Tier;
 use crate::stats::Bounds;
+use crate::support::memory;
 
 /// Dirty tiles are decoded this many at a time, which bounds the memory of their copies.
 const BATCH: usize = 64;
@@ -95,7 +96,7 @@ impl<K: Kernels> Host<K> {
     ) -> Result<()> {
         // Fresh keys: a flip in those of the pass may be all that made these tiles look dirty.
         let keys = self.keys()?;
-        let dirty: Vec<usize> = self.dirty.iter_ones().collect();
+        let dirty = memory::collect(self.dirty.iter_ones())?;
         for batch in dirty.chunks(BATCH) {
             let decoded = self.kernels.map(batch.len(), |i| {
                 let tile = self.store.tile(batch[i])?;

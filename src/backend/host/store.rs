@@ -14,7 +14,9 @@ use crate::backend::tables::{CODE_WORDS, COPIES, Descriptor, Format, Record, vot
 use crate::choices::Policy;
 use crate::code::{Check, Keys, TILE_BYTES};
 use crate::dtype::little_endian;
+use crate::error::Result;
 use crate::stats::Bounds;
+use crate::support::memory;
 
 pub(super) struct Store {
     pub format: Format,
@@ -27,14 +29,15 @@ impl Store {
     ///
     /// Whenever the store is used, the layout's spans are valid for reads, and for writes where
     /// they say so.
-    pub unsafe fn new(layout: &Layout, policy: Policy, seed: u64) -> Self {
+    pub unsafe fn new(layout: &Layout, policy: Policy, seed: u64) -> Result<Self> {
         let format = Format::new(layout, policy);
-        let store = Self { format, words: (0..format.words).map(|_| AtomicU64::new(0)).collect() };
+        let words = memory::collect((0..format.words).map(|_| AtomicU64::new(0)))?;
+        let store = Self { format, words: words.into() };
         let base = store.words.as_ptr().expose_provenance();
         for (number, record) in format.records(layout, seed, base).iter().enumerate() {
             store.set_record(number, record);
         }
-        store
+        Ok(store)
     }
 
     pub fn addresses(&self) -> Range<usize> {

@@ -87,8 +87,9 @@ impl Injection {
     ///
     /// As for [`Self::undo`].
     unsafe fn write(&self, bits: impl Fn(&Change) -> u64) -> Result<()> {
+        let elements = self.changes.iter().map(|change| (change.place, bits(change)));
         // SAFETY: each place is an element of one of the caller's regions.
-        unsafe { memory::scatter(self.changes.iter().map(|change| (change.place, bits(change)))) }
+        memory::injecting(|| unsafe { memory::scatter(elements) })
     }
 }
 
@@ -201,4 +202,36 @@ fn suggest_name(regions: &[Region], fault: &Fault) -> String {
     });
     let example = copy.or(regions.first());
     example.map_or("there are none".into(), |region| format!("one is named {}", region.name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::dtype::DType;
+
+    #[test]
+    fn an_injection_and_its_undoing_are_counted() {
+        let mut weights = [0u8; 4];
+        let regions = [Region::new("w", weights.as_mut_ptr(), 4, DType::U8)];
+        let before = memory::injections();
+        // SAFETY: the weights are reached only through the region.
+        let injection = unsafe { inject(&regions, &"flips=1".parse().unwrap(), 0) }.unwrap();
+        let between = memory::injections();
+        // SAFETY: as above.
+        unsafe { injection.undo() }.unwrap();
+        assert!(before < between && between < memory::injections());
+    }
+
+    #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+    #[test]
+    fn a_fault_that_there_is_no_memory_to_list_is_an_error() {
+        let mut weights = vec![0u8; 1 << 20];
+        let regions = [Region::new("w", weights.as_mut_ptr(), 1 << 20, DType::U8)];
+        crate::support::sandbox::short_of_memory(|| {
+            for fault in ["flips=100000", "burst=512KiB", "pages=100"] {
+                let drawn = draw(&regions, &fault.parse().unwrap(), 0, Neighbours::InMemory);
+                assert!(drawn.unwrap_err().to_string().starts_with("out of memory"));
+            }
+        });
+    }
 }

@@ -12,9 +12,12 @@ use super::parse::{Fault, Kind};
 use crate::backend::Layout;
 use crate::dtype::DType;
 use crate::error::Result;
+use crate::support::memory;
 
 /// Each hit is listed, so that it can be undone; more than this would take gigabytes.
 const MAX_HITS: usize = 1 << 24;
+/// The most that listing one hit takes, with its tensor's name and the lists' spare room.
+const BYTES_PER_HIT: usize = 384;
 const PAGE: usize = 4096;
 
 /// Which tensor a run goes on into, if none is long enough to hold it.
@@ -66,8 +69,13 @@ pub(super) fn draw<'a>(
     rng: &mut ChaCha8Rng,
 ) -> Result<Vec<Hit<'a>>> {
     let sites: usize = targets.iter().map(Target::sites).sum();
+    let narrowest = targets.iter().map(|target| target.dtype.size()).min().unwrap_or(1);
     let check = |wanted: u64, available: usize, unit: &str| match usize::try_from(wanted) {
-        Ok(wanted) if wanted <= available.min(MAX_HITS) => Ok(wanted),
+        Ok(wanted) if wanted <= available.min(MAX_HITS) => {
+            let hits = if unit == "bytes" { wanted / narrowest } else { wanted };
+            memory::check_room(hits * BYTES_PER_HIT)?;
+            Ok(wanted)
+        }
         _ if available <= MAX_HITS => {
             Err(fault.refuse(format!("there are only {available} {unit} to hit")))
         }

@@ -78,8 +78,8 @@ impl<'a> Pair<'a> {
         // SAFETY: passed on from the caller.
         let (found, mut sealed) = unsafe { (self.image()?, first.image()?.into_owned()) };
         findings.wrong_bytes().for_each(|(at, byte)| sealed[at] = byte);
-        let statistics =
-            Float::of(region.dtype).map(|float| (float, stats::summarise(float, &[&sealed])));
+        let summarise = |float| stats::summarise(float, &[&sealed]).map(|summary| (float, summary));
+        let statistics = Float::of(region.dtype).map(summarise).transpose()?;
         let (order, size) = (self.sealed.layout.at_zero(), region.dtype.size());
         let mut events = BTreeMap::new();
         for (number, (old, new)) in found.chunks(size).zip(sealed.chunks(size)).enumerate() {
