@@ -2,6 +2,7 @@
 // tests compile it as C++ against tests/emulator/shim.h.
 
 #include "elements.cuh"
+#include "forward.cuh"
 #include "repair.cuh"
 #include "scan.cuh"
 #include "select.cuh"

@@ -22,26 +22,28 @@ struct Job {
     Bounds bounds;
 };
 
-// Counters that only grow, and then two words that the host writes.
+// Counters that only grow, and then three words that the host writes.
 struct Status {
     u64 repaired, approximate, check_data;
-    // Entries of the log that were begun, and that are complete.
+    // Entries of the log that were begun, and that are complete with their weight written.
     u64 logged, written;
     // Tiles that became lost or changed while lost; tiles that stopped being lost.
     u64 failures, recovered;
     // Votes on a record that no copy won.
     u64 broken;
-    // Tiles of weights that replays left damaged for the forward behind them; see Verdict.
-    u64 replays_on_known, replays_on_new;
+    // The same two together, without the tiles of the parity.
+    u64 weights_lost_or_recovered;
     // The source of marks for dirty tiles.
     u64 marks;
     // What `logged` was when the log was last emptied.
     u64 log_start;
+    // `logged` less `written` while no repair is under way: zero, unless a flip has struck one.
+    u64 never_written;
     u64 answer;
 };
 
 // What one scan tells the host. It lies in host memory, so nothing has to be copied after a scan,
-// and a clean one writes nothing. The host clears the flags, and kernels only set them.
+// and a clean one sets no flag. The host clears the flags, and kernels only set them.
 struct Verdict {
     // The scan changed the Status.
     u64 news;
@@ -49,6 +51,12 @@ struct Verdict {
     u64 known_damage, new_damage;
     // It met a record that no copy won.
     u64 broken;
+    // Weights changed under the forward ahead of it.
+    u64 changed;
+    // It was captured for tables that it can no longer find, and did nothing.
+    u64 unscanned;
+    // Not a flag, and not for the host: see forward.cuh.
+    u64 note;
 };
 
 struct Element {

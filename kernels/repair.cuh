@@ -96,7 +96,7 @@ DEVICE void noted_tiles(const Job& job, Note note, Take take) {
 KERNEL(repair, 2) {
     __shared__ Repair work;
     const Tables tables(job);
-    if (!tables.base) return;
+    if (tables.is_switched_off()) return;
     const auto mark_of = [&](u32 number) { return __ldcg(&tables.dirty(number)); };
     noted_tiles(job, mark_of, [&](u32 number, u32 mark) {
         tables.begin_turn(number);

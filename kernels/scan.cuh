@@ -26,7 +26,7 @@ KERNEL(scan_exact, 4) {
         bool keyed;
     } sealed[LANES];
     const Tables tables(job);
-    if (!tables.base) return;
+    if (tables.is_switched_off()) return;
     vet_records(tables);
 
     KeyPair keys[2 * PIECES];
@@ -112,7 +112,7 @@ KERNEL(scan_zscore, 4) {
     __shared__ u32 damaged;
     __shared__ u64 was_lost[LANES];
     const Tables tables(job);
-    if (!tables.base) return;
+    if (tables.is_switched_off()) return;
     vet_records(tables);
 
     const auto prepare = [&](u32 number, bool mine) {

@@ -13,6 +13,9 @@ constexpr u32 PLACE_WORDS = 4;
 // A tile's check words, then its spare digest.
 constexpr u32 CODE_WORDS = CHECK_WORDS / 2 + 1;
 
+// In the second word of a descriptor: no kernel visits the span.
+constexpr u64 SKIPPED = 1ull << 62;
+
 // Some tens of milliseconds: far longer than any repair of one tile.
 constexpr u32 TRIES_FOR_A_TURN = 1 << 16;
 
@@ -42,7 +45,7 @@ struct Tile {
     u64 address;
     // Where the tile starts when all spans are laid end to end.
     u64 position;
-    // `len` is zero if the tile's descriptor is lost.
+    // `len` is zero if the tile's descriptor is lost, or says to skip it.
     u32 number, span, len;
     u16 dtype, writable;
     Bounds bounds;
@@ -86,6 +89,12 @@ struct Tables {
 
     DEVICE void tell(u64 Verdict::*flag) const {
         if (job.verdict) *static_cast<volatile u64*>(&(at<Verdict>(job.verdict)->*flag)) = 1;
+    }
+
+    // If so, the verdict says that the forward went unscanned.
+    DEVICE bool is_switched_off() const {
+        if (!base && threadIdx.x == 0) tell(&Verdict::unscanned);
+        return !base;
     }
 
     // Adds to a counter, and answers what it was.
@@ -192,12 +201,13 @@ struct Tables {
                 low = span + 1;
             } else {
                 if (span != hinted) hint = span;
+                if (record[1] & SKIPPED) return;
                 tile = {record[0] + offset,
                         record[2] + offset,
                         number,
                         span,
                         u32(min(len - offset, u64(TILE_BYTES))),
-                        u16(record[1] >> 56 & 0x7f),
+                        u16(record[1] >> 56 & 0x3f),
                         u16(record[1] >> 63),
                         {record[4], record[5], record[6], record[7]}};
                 return;
@@ -219,8 +229,9 @@ struct Tables {
             atomicAdd(tier == EXPONENT ? &counts.approximate : &counts.repaired, 1ull);
         }
         __threadfence();
-        atomicAdd(&counts.written, 1ull);
         if (tier != UNWRITTEN) store_element(tile.address + offset, width_of(tile.dtype), new_bits);
+        __threadfence();
+        atomicAdd(&counts.written, 1ull);
     }
 
     // Notes how a scan leaves a tile: whole if `state` is zero, and otherwise lost. What it says of
@@ -229,11 +240,10 @@ struct Tables {
         if (atomicExch(&lost(tile), state) != state) {
             __threadfence();
             count(state ? &Status::failures : &Status::recovered);
+            if (tile < job.weight_tiles) count(&Status::weights_lost_or_recovered);
         }
         if (!state || !job.repair || tile >= job.weight_tiles) return;
-        const bool is_known = state == known(tile);
-        tell(is_known ? &Verdict::known_damage : &Verdict::new_damage);
-        if (job.control) count(is_known ? &Status::replays_on_known : &Status::replays_on_new);
+        tell(state == known(tile) ? &Verdict::known_damage : &Verdict::new_damage);
     }
 };
 
@@ -242,7 +252,7 @@ struct Tables {
 // One warp finds a whole batch at once, so the latency of descriptors is paid once and the warps
 // then stream through it with no barrier. All threads call `prepare(number, mine)`, where `mine`
 // says that their lane has a tile; then `visit(slot, tile)` for each tile; then, after a barrier,
-// `conclude(tiles, count)`. A tile whose descriptor is lost has no length, and is not visited.
+// `conclude(tiles, count)`. A tile that has no length is not visited.
 template <class Prepare, class Visit, class Conclude>
 DEVICE void sweep(const Tables& tables, Prepare prepare, Visit visit, Conclude conclude) {
     __shared__ Tile tiles[LANES];

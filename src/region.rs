@@ -21,6 +21,9 @@ pub struct Region {
     pub(crate) dtype: DType,
     pub(crate) device: Device,
     pub(crate) read_only: bool,
+    /// Replays of a CUDA graph write to it. It keeps its place in the layout, which graphs rely on,
+    /// but no kernel visits it.
+    pub(crate) skipped: bool,
     /// Outermost first.
     axes: Box<[Axis]>,
 }
@@ -64,6 +67,7 @@ impl Region {
             dtype,
             device: Device::Cpu,
             read_only: false,
+            skipped: false,
             axes: merged.into(),
         }
     }

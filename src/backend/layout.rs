@@ -37,6 +37,8 @@ pub(crate) struct Span {
     pub group: usize,
     pub first_tile: usize,
     pub writable: bool,
+    /// Some region of its group is [skipped](Region::skipped).
+    pub skipped: bool,
 }
 
 impl Layout {
@@ -80,6 +82,8 @@ impl Layout {
         }
         let writable: Vec<bool> =
             members.iter().map(|(group, _)| group.iter().all(|&r| !regions[r].read_only)).collect();
+        let skipped: Vec<bool> =
+            members.iter().map(|(group, _)| group.iter().any(|&r| regions[r].skipped)).collect();
         let (mut bytes, mut tiles) = (0, 0);
         let mut spans = Vec::with_capacity(merged.len());
         for (addresses, owner) in merged {
@@ -87,7 +91,8 @@ impl Layout {
             bytes += addresses.len();
             tiles += addresses.len().div_ceil(TILE_BYTES);
             members[group].1.push(spans.len());
-            spans.push(Span { addresses, group, first_tile, writable: writable[group] });
+            let (writable, skipped) = (writable[group], skipped[group]);
+            spans.push(Span { addresses, group, first_tile, writable, skipped });
         }
         let mut groups: Vec<Group> = (members.into_iter())
             .map(|(members, spans)| Group {

@@ -49,7 +49,8 @@ pub(crate) struct Place {
 }
 
 /// Waits for the work that is queued on a device: on its stream among `streams`, or if there is
-/// none, on all. Only the first is allowed while a graph is being captured there.
+/// none, on all. Only the first is allowed while a graph is being captured there. A stream that
+/// is itself being captured runs nothing, and is not waited for.
 pub(crate) fn wait(device: Device, streams: &[Stream]) -> Result<()> {
     let Device::Cuda(ordinal) = device else { return Ok(()) };
     let stream = streams.iter().find(|stream| stream.device == device);

@@ -124,9 +124,17 @@ pub(crate) trait Backend: Send {
 pub(crate) trait Queue: Any {
     unsafe fn is_capturing(&self, stream: usize) -> Result<bool>;
 
-    /// Queues a scan of these tiles. If the stream is being captured into a graph there is no
-    /// ticket, and all tiles are scanned, since a replay cannot move on to others.
-    unsafe fn enqueue(&mut self, tiles: Range<usize>, stream: usize) -> Result<Option<Ticket>>;
+    /// Queues a scan of these tiles: the one ahead of a forward or, given the ticket of that one, the
+    /// one after the forward, on the same stream. The new ticket then stands for both.
+    ///
+    /// If the stream is being captured into a graph, all tiles are scanned, since a replay cannot
+    /// move on to others. `ahead` may be from a back end that this one has succeeded.
+    unsafe fn enqueue(
+        &mut self,
+        tiles: Range<usize>,
+        stream: usize,
+        ahead: Option<Ticket>,
+    ) -> Result<Ticket>;
 
     /// Queues the pass over the tiles and nothing else, or a bare read, so that it can be timed.
     unsafe fn enqueue_pass(&mut self, stream: usize, bare: bool) -> Result<()>;
@@ -134,8 +142,8 @@ pub(crate) trait Queue: Any {
     /// Hands over what a queued scan found. If it found nothing new, the device is not asked.
     fn collect(&mut self, receipt: &Receipt, findings: &mut Findings) -> Result<()>;
 
-    /// Waits for the scans that have no ticket, and hands over what they found. The answer is about
-    /// the graphs that were replayed since the last poll.
+    /// Waits for replayed scans and those whose ticket was dropped, and hands over what they found.
+    /// The answer is the worst of the replays since the last poll, under this seal or an earlier one.
     fn poll(&mut self, findings: &mut Findings) -> Result<Exposure>;
 
     /// Says that all tiers are done with these tiles, and no others. While they stay as they are,
@@ -146,7 +154,7 @@ pub(crate) trait Queue: Any {
     fn suspend(&mut self, findings: &mut Findings) -> Result<()>;
 
     /// Takes over the graphs of a suspended back end, if it guarded the very same memory. Returns
-    /// false if it has graphs that cannot be taken over.
+    /// false if it has graphs that cannot be taken over. Their replays are [`Exposure::Unscanned`].
     fn succeed(&mut self, old: &mut dyn Queue) -> Result<bool>;
 
     /// The addresses through which graphs find the check data.
@@ -160,6 +168,8 @@ pub(crate) enum Exposure {
     None,
     /// Lost tiles that had been given up when the scan ran.
     KnownDamage,
+    /// Weights that some scan repaired, lost or recovered between the two around the forward.
+    Changed,
     /// Lost tiles that tiers 2 and 3 had not yet seen.
     NewDamage,
     /// Weights that a graph failed to scan.

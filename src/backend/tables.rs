@@ -78,6 +78,7 @@ impl Format {
                 first_tile: span.first_tile,
                 dtype: layout.groups[span.group].dtype,
                 writable: span.writable,
+                skipped: span.skipped,
                 bounds: [0; Bounds::WORDS],
             }
         });
@@ -88,6 +89,7 @@ impl Format {
             first_tile: layout.tiles,
             dtype: DType::U8,
             writable: true,
+            skipped: false,
             bounds: [0; Bounds::WORDS],
         });
         let descriptors = weights.chain(parity).zip(0..).map(|(d, span)| d.to_record(span));
@@ -115,12 +117,13 @@ pub(super) struct Descriptor {
     pub first_tile: usize,
     pub dtype: DType,
     pub writable: bool,
+    pub skipped: bool,
     pub bounds: [u64; Bounds::WORDS],
 }
 
 impl Descriptor {
     pub fn to_record(self, span: usize) -> Record {
-        let kind = self.dtype as u64 | u64::from(self.writable) << 7;
+        let kind = self.dtype as u64 | u64::from(self.skipped) << 6 | u64::from(self.writable) << 7;
         let (address, len) = (self.address as u64, self.len as u64 | kind << 56);
         let [a, b, c, d] = self.bounds;
         signed(1 + span, [address, len, self.position as u64, self.first_tile as u64, a, b, c, d])
@@ -133,8 +136,9 @@ impl Descriptor {
             len: (len & ((1 << 56) - 1)) as usize,
             position: position as usize,
             first_tile: first_tile as u32 as usize,
-            dtype: *DType::ALL.get((len >> 56 & 0x7f) as usize)?,
+            dtype: *DType::ALL.get((len >> 56 & 0x3f) as usize)?,
             writable: len >> 63 == 1,
+            skipped: len >> 62 & 1 == 1,
             bounds,
         })
     }
@@ -169,8 +173,16 @@ mod tests {
         for &dtype in DType::ALL {
             let (address, len, position, first_tile) = (0x7f12_3456, 77, 5, 9);
             let bounds = [1, 2, 3, 4];
-            let descriptor =
-                Descriptor { address, len, position, first_tile, dtype, writable: true, bounds };
+            let descriptor = Descriptor {
+                address,
+                len,
+                position,
+                first_tile,
+                dtype,
+                writable: true,
+                skipped: true,
+                bounds,
+            };
             let record = descriptor.to_record(4);
             assert_eq!(Descriptor::from_record(record), Some(descriptor));
 

@@ -197,7 +197,7 @@ impl Judgement {
             Exposure::KnownDamage | Exposure::NewDamage => {
                 self.spoilt_by.get_or_insert_default().extend(damage());
             }
-            Exposure::Unscanned | Exposure::TablesLost => {
+            Exposure::Changed | Exposure::Unscanned | Exposure::TablesLost => {
                 self.spoilt_by.get_or_insert_default();
             }
         }

@@ -331,8 +331,8 @@ impl State {
                         let tiles = desk.ledger.next(request.extent, desk.shard, config);
                         if let Some(queue) = desk.shard.backend.queue() {
                             // SAFETY: whoever made the `Stream` vouched for it.
-                            let ticket = unsafe { queue.enqueue(tiles, stream.handle)? };
-                            tickets.extend(ticket.map(|ticket| (number, ticket)));
+                            let ticket = unsafe { queue.enqueue(tiles, stream.handle, None)? };
+                            tickets.extend((!ticket.is_captured()).then_some((number, ticket)));
                             queued = true;
                             return Ok(());
                         }

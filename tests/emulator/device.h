@@ -37,10 +37,13 @@ struct CUgraph_st {
     // Each queues its work on the stream that the graph is launched on.
     std::vector<std::function<void(CUstream)>> nodes;
     std::vector<std::shared_ptr<void>> objects;
-    // These three matter while it is being captured.
+    // The rest matters while it is being captured.
     CUstreamCaptureMode mode;
     const emulator::Caller* capturer;
-    bool invalid = false;
+    // True once it is ruined.
+    std::shared_ptr<bool> invalid = std::make_shared<bool>();
+    // A node that was added directly, and that the stream does not yet follow.
+    bool has_loose_node = false;
 };
 
 struct CUgraphExec_st : CUgraph_st {};
@@ -66,6 +69,8 @@ struct CUevent_st {
     uint64_t position = 0;
     // When the stream reached it, in milliseconds.
     std::shared_ptr<double> time{};
+    // The capture that it was last recorded in, while that is open.
+    std::weak_ptr<bool> capture{};
 };
 
 // A device, and its primary context.

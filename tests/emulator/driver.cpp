@@ -40,7 +40,7 @@ template <class Pick>
 bool ruin_captures(Pick ruined) {
     bool any = false;
     for (CUstream_st& stream : current()->streams) {
-        if (stream.capture && ruined(stream)) any = stream.capture->invalid = true;
+        if (stream.capture && ruined(stream)) any = *stream.capture->invalid = true;
     }
     return any;
 }
@@ -66,8 +66,8 @@ bool any_capture() {
 
 CUstreamCaptureStatus capture_status(CUstream stream) {
     if (!stream->capture) return CU_STREAM_CAPTURE_STATUS_NONE;
-    return stream->capture->invalid ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
-                                    : CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    return *stream->capture->invalid ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
+                                     : CU_STREAM_CAPTURE_STATUS_ACTIVE;
 }
 
 void block_while_held(Lock& lock) {
@@ -108,9 +108,19 @@ void record(CUevent event, CUstream stream) {
         const auto now = std::chrono::steady_clock::now().time_since_epoch();
         *time = std::chrono::duration<double, std::milli>(now).count();
     }});
+    event->capture.reset();
     event->stream = stream;
     event->position = stream->queued;
 }
+
+// To ask about an event that was recorded in an open capture ruins that capture.
+bool is_captured(CUevent event) {
+    const auto invalid = event->capture.lock();
+    return invalid && (*invalid = true);
+}
+
+// A graph's nodes form one chain, so a node's handle is its place in that.
+CUgraphNode last_node(CUgraph graph) { return reinterpret_cast<CUgraphNode>(graph->nodes.size()); }
 
 }  // namespace
 
@@ -358,23 +368,13 @@ CUresult cuEventDestroy_v2(CUevent event) {
 CUresult cuEventRecord(CUevent event, CUstream stream) {
     CALL_ON(stream);
     REQUIRE(event->device == current(), INVALID_HANDLE);
-    // A driver allows this, but the host could then never wait for the event.
-    REQUIRE(!ruin_captures([&](auto& other) { return &other == stream; }),
-            STREAM_CAPTURE_UNSUPPORTED);
+    if (stream->capture) return event->capture = stream->capture->invalid, CUDA_SUCCESS;
     return record(event, stream), CUDA_SUCCESS;
-}
-
-// Each launch of the graph records the event.
-CUresult cuEventRecordWithFlags(CUevent event, CUstream stream, unsigned flags) {
-    CALL_ON(stream);
-    REQUIRE(event->device == current(), INVALID_HANDLE);
-    REQUIRE(flags == CU_EVENT_RECORD_EXTERNAL && stream->capture, INVALID_VALUE);
-    stream->capture->nodes.push_back([event](CUstream on) { record(event, on); });
-    return CUDA_SUCCESS;
 }
 
 CUresult cuEventSynchronize(CUevent event) {
     UNSAFE_CALL();
+    REQUIRE(!is_captured(event), CAPTURED_EVENT);
     block_while_held(lock);
     if (event->stream) run_to(event->stream, event->position);
     return CUDA_SUCCESS;
@@ -382,6 +382,7 @@ CUresult cuEventSynchronize(CUevent event) {
 
 CUresult cuEventQuery(CUevent event) {
     UNSAFE_CALL();
+    REQUIRE(!is_captured(event), CAPTURED_EVENT);
     REQUIRE(!event->stream || event->stream->done >= event->position, NOT_READY);
     return CUDA_SUCCESS;
 }
@@ -420,9 +421,33 @@ CUresult cuStreamBeginCapture_v2(CUstream stream, CUstreamCaptureMode mode) {
 CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id,
                                    CUgraph* graph, const CUgraphNode** nodes, size_t* count) {
     CALL_ON(stream);
-    REQUIRE(graph && !id && !nodes && !count, INVALID_VALUE);
+    REQUIRE(graph && !id && nodes && count, INVALID_VALUE);
     *status = capture_status(stream);
-    if (*status == CU_STREAM_CAPTURE_STATUS_ACTIVE) *graph = stream->capture.get();
+    if (*status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return CUDA_SUCCESS;
+    static thread_local CUgraphNode last;
+    *graph = stream->capture.get();
+    last = last_node(*graph);
+    *nodes = &last;
+    ANSWER(count, last ? 1 : 0);
+}
+
+CUresult cuGraphAddEventRecordNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* after,
+                                   size_t count, CUevent event) {
+    CALL(true);
+    REQUIRE(event->device == current(), INVALID_HANDLE);
+    REQUIRE(count == 1 && *after == last_node(graph), INVALID_VALUE);
+    graph->nodes.push_back([event](CUstream on) { record(event, on); });
+    graph->has_loose_node = true;
+    ANSWER(node, last_node(graph));
+}
+
+CUresult cuStreamUpdateCaptureDependencies(CUstream stream, CUgraphNode* nodes, size_t count,
+                                           unsigned flags) {
+    CALL_ON(stream);
+    REQUIRE(stream->capture, ILLEGAL_STATE);
+    REQUIRE(flags == CU_STREAM_SET_CAPTURE_DEPENDENCIES, INVALID_VALUE);
+    REQUIRE(count == 1 && *nodes == last_node(stream->capture.get()), INVALID_VALUE);
+    stream->capture->has_loose_node = false;
     return CUDA_SUCCESS;
 }
 
@@ -452,7 +477,8 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
     CALL_ON(stream);
     auto capture = std::move(stream->capture);
     REQUIRE(capture, ILLEGAL_STATE);
-    REQUIRE(!capture->invalid, STREAM_CAPTURE_INVALIDATED);
+    REQUIRE(!*std::exchange(capture->invalid, nullptr), STREAM_CAPTURE_INVALIDATED);
+    REQUIRE(!capture->has_loose_node, STREAM_CAPTURE_UNJOINED);
     ANSWER(graph, capture.release());
 }
 

@@ -15,7 +15,7 @@ CUfunc_st* emulator::find_kernel(const char* name) {
         ENTRY(scan_exact), ENTRY(scan_zscore),  ENTRY(bare_read),   ENTRY(repair),
         ENTRY(seal),       ENTRY(stripes),      ENTRY(rebuild),     ENTRY(approximate),
         ENTRY(tally),      ENTRY(count_digits), ENTRY(pick_digits), ENTRY(largest_inside),
-        ENTRY(gather),     ENTRY(scatter),
+        ENTRY(gather),     ENTRY(scatter),      ENTRY(before_forward), ENTRY(after_forward),
     };
     for (CUfunc_st& kernel : kernels) {
         if (std::strcmp(kernel.name, name) == 0) return &kernel;

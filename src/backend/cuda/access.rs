@@ -20,11 +20,10 @@ fn enter(ordinal: usize) -> Result<Gpu> {
 }
 
 pub(crate) unsafe fn wait(ordinal: usize, stream: Option<usize>) -> Result<()> {
-    match stream {
-        // SAFETY: passed on from the caller.
-        Some(stream) => unsafe { enter(ordinal)?.wait_for_stream(stream) },
-        None => enter(ordinal)?.wait_for_all(),
-    }
+    let gpu = enter(ordinal)?;
+    let Some(stream) = stream else { return gpu.wait_for_all() };
+    // SAFETY: passed on from the caller.
+    unsafe { if gpu.is_capturing(stream)? { Ok(()) } else { gpu.wait_for_stream(stream) } }
 }
 
 pub(crate) unsafe fn read(ordinal: usize, address: usize, bytes: &mut [u8]) -> Result<()> {

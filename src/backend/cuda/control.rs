@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use super::driver::Context;
 use super::gpu::Gpu;
 use super::lock;
-use crate::backend::tables::{COPIES, PLACE_WORDS, signed, vote};
+use crate::backend::tables::{COPIES, PLACE_WORDS, signed};
 use crate::code::mix;
 use crate::error::Result;
 
@@ -20,16 +20,8 @@ pub(super) struct Control {
     context: &'static Context,
     pub address: u64,
     pub token: u64,
-}
-
-/// The state of a control block.
-#[derive(PartialEq, Eq)]
-pub(super) enum Health {
-    Whole,
-    /// Damaged, but replays still found their tables.
-    Outvoted,
-    /// Replays went unscanned.
-    Destroyed,
+    /// Where it should point.
+    base: u64,
 }
 
 impl Control {
@@ -38,35 +30,35 @@ impl Control {
         let spare = lock(&gpu.context.spare_controls).pop();
         let address = spare.map_or_else(|| gpu.allocate(size_of::<Block>()), Ok)?;
         // Tokens that differ in many bits, since the hash takes them XORed with the address.
-        Ok(Self { context: gpu.context, address, token: mix(ISSUED.fetch_add(1, Relaxed)) })
+        let token = mix(ISSUED.fetch_add(1, Relaxed));
+        Ok(Self { context: gpu.context, address, token, base: 0 })
     }
 
     pub fn addresses(&self) -> Range<usize> {
         self.address as usize..self.address as usize + size_of::<Block>()
     }
 
-    fn block(&self, base: u64) -> Block {
-        let [a, b, c, d, ..] = signed(self.token as usize, [base, 0, 0, 0, 0, 0, 0, 0]);
+    fn block(&self) -> Block {
+        let [a, b, c, d, ..] = signed(self.token as usize, [self.base, 0, 0, 0, 0, 0, 0, 0]);
         [[a, b, c, d]; COPIES]
     }
 
     /// Sends captured kernels to the tables at `base`; 0 disables them.
-    pub fn point(&self, gpu: &Gpu, base: u64) -> Result<()> {
+    pub fn point(&mut self, gpu: &Gpu, base: u64) -> Result<()> {
+        self.base = base;
         // SAFETY: the block is never freed.
-        unsafe { gpu.write(self.address, &self.block(base)) }
+        unsafe { gpu.write(self.address, &self.block()) }
     }
 
-    /// Makes sure that the block still points to `base`.
-    pub fn verify(&self, gpu: &Gpu, base: u64) -> Result<Health> {
+    /// Writes the block again if it is damaged, and returns whether it was.
+    pub fn repair(&mut self, gpu: &Gpu) -> Result<bool> {
         let mut found = Block::default();
         // SAFETY: the block is never freed.
         unsafe { gpu.read(self.address, &mut found)? };
-        if found == self.block(base) {
-            return Ok(Health::Whole);
+        if found == self.block() {
+            return Ok(false);
         }
-        self.point(gpu, base)?;
-        let copies = found.map(|[a, b, c, d]| [a, b, c, d, 0, 0, 0, 0]);
-        Ok(vote(self.token as usize, copies).map_or(Health::Destroyed, |_| Health::Outvoted))
+        self.point(gpu, self.base).map(|()| true)
     }
 }
 

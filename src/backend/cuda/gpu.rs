@@ -5,7 +5,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem::take;
-use std::ptr::{null_mut, with_exposed_provenance_mut as handle};
+use std::ptr::{null, null_mut, with_exposed_provenance_mut as handle};
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUpointer_attribute as Attribute, CUresult};
@@ -162,11 +162,45 @@ impl Gpu {
         unsafe { call!(cuEventRecord(handle(event), handle(stream))) }
     }
 
-    /// Has each launch of the graph that `stream` is capturing record the event.
-    pub unsafe fn record_on_replay(&self, event: usize, stream: usize) -> Result<()> {
-        let flags = sys::CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL as u32;
+    /// The graph that `stream` is capturing, and the nodes that its next one will follow. They last
+    /// until the next call on that stream.
+    unsafe fn capture(
+        &self,
+        stream: usize,
+    ) -> Result<(sys::CUgraph, *const sys::CUgraphNode, usize)> {
+        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let (mut graph, mut nodes, mut count) = (null_mut(), null(), 0);
         // SAFETY: passed on from the caller.
-        unsafe { call!(cuEventRecordWithFlags(handle(event), handle(stream), flags)) }
+        unsafe {
+            call!(cuStreamGetCaptureInfo_v2(
+                handle(stream),
+                &mut status,
+                null_mut(),
+                &mut graph,
+                &mut nodes,
+                &mut count
+            ))?;
+        }
+        if status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE {
+            return Err(Error::Device("an earlier error has ended this stream's capture".into()));
+        }
+        Ok((graph, nodes, count))
+    }
+
+    /// Has each launch of the graph that `stream` is capturing record the event.
+    ///
+    /// The node is added to the graph directly. An event that was recorded in a capturing stream
+    /// may not be waited for, and nothing tells us when the capture ends.
+    pub unsafe fn record_on_replay(&self, event: usize, stream: usize) -> Result<()> {
+        let flags =
+            sys::CUstreamUpdateCaptureDependencies_flags::CU_STREAM_SET_CAPTURE_DEPENDENCIES;
+        let mut node = null_mut();
+        // SAFETY: passed on from the caller.
+        unsafe {
+            let (graph, nodes, count) = self.capture(stream)?;
+            call!(cuGraphAddEventRecordNode(&mut node, graph, nodes, count, handle(event)))?;
+            call!(cuStreamUpdateCaptureDependencies(handle(stream), &mut node, 1, flags as u32))
+        }
     }
 
     /// Keeps `value` alive until the graph that `stream` is capturing is destroyed, with all that was
@@ -176,25 +210,11 @@ impl Gpu {
             // SAFETY: the driver calls this once, with the pointer from `Arc::into_raw`.
             drop(unsafe { Arc::from_raw(value.cast::<T>()) });
         }
-        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        let (mut graph, mut object) = (null_mut(), null_mut());
+        let mut object = null_mut();
         let flags = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
         // SAFETY: passed on from the caller. The graph lasts while its capture does.
         unsafe {
-            let stream = handle(stream);
-            call!(cuStreamGetCaptureInfo_v2(
-                stream,
-                &mut status,
-                null_mut(),
-                &mut graph,
-                null_mut(),
-                null_mut()
-            ))?;
-            if status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE {
-                return Err(Error::Device(
-                    "an earlier error has ended this stream's capture".into(),
-                ));
-            }
+            let (graph, ..) = self.capture(stream)?;
             let value = Arc::into_raw(value).cast_mut().cast();
             call!(cuUserObjectCreate(&mut object, value, Some(release::<T>), 1, flags))
                 .inspect_err(|_| release::<T>(value))?;

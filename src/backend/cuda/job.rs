@@ -42,10 +42,12 @@ pub(super) enum Kernel {
     LargestInside,
     Gather,
     Scatter,
+    BeforeForward,
+    AfterForward,
 }
 
 impl Kernel {
-    pub const NAMES: [&CStr; 14] = [
+    pub const NAMES: [&CStr; 16] = [
         c"scan_exact",
         c"scan_zscore",
         c"bare_read",
@@ -60,6 +62,8 @@ impl Kernel {
         c"largest_inside",
         c"gather",
         c"scatter",
+        c"before_forward",
+        c"after_forward",
     ];
 }
 
@@ -165,10 +169,10 @@ pub(super) struct Status {
     pub failures: u64,
     pub recovered: u64,
     pub broken: u64,
-    pub replays_on_known: u64,
-    pub replays_on_new: u64,
+    pub weights_lost_or_recovered: u64,
     pub marks: u64,
     pub log_start: u64,
+    pub never_written: u64,
     pub answer: u64,
 }
 
@@ -184,14 +188,21 @@ pub(super) struct Verdict {
     pub known_damage: u64,
     pub new_damage: u64,
     pub broken: u64,
+    pub changed: u64,
+    pub unscanned: u64,
+    pub note: u64,
 }
 
 impl Verdict {
     pub fn exposure(&self) -> Exposure {
         if self.broken != 0 {
             Exposure::TablesLost
+        } else if self.unscanned != 0 {
+            Exposure::Unscanned
         } else if self.new_damage != 0 {
             Exposure::NewDamage
+        } else if self.changed != 0 {
+            Exposure::Changed
         } else if self.known_damage != 0 {
             Exposure::KnownDamage
         } else {

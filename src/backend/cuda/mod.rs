@@ -10,6 +10,7 @@ pub(super) mod access;
 mod control;
 mod driver;
 mod gpu;
+mod graphs;
 mod job;
 mod library;
 mod queue;
@@ -25,12 +26,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use self::control::Control;
 use self::driver::Context;
 use self::gpu::{Buffer, Gpu};
+use self::graphs::Graphs;
 use self::job::{Job, Kernel, Status};
 use self::slots::Slot;
 pub(crate) use self::slots::{Receipt, Ticket};
 pub use self::survey::{CudaDevice, CudaSummary, cuda_summary};
 use super::tables::{Descriptor, Format, Record, vote};
-use super::{Backend, Exposure, Findings, Layout, Lost, Queue};
+use super::{Backend, Findings, Layout, Lost, Queue};
 use crate::choices::Policy;
 use crate::error::Result;
 use crate::stats::{Bounds, Summary};
@@ -49,8 +51,7 @@ pub(crate) struct Cuda {
     control: Control,
     /// The queued scans that are not known to have ended.
     in_flight: Vec<Arc<Slot>>,
-    /// The captured scans whose graphs may still exist.
-    graphs: Vec<Arc<Slot>>,
+    graphs: Graphs,
     /// A call failed midway, so scans may be running that no event stands for.
     untracked: bool,
     /// Graphs may hold kernels that look at `control`.
@@ -58,8 +59,6 @@ pub(crate) struct Cuda {
     /// The status up to which everything is accounted for, and whether a scan has changed it since.
     seen: Status,
     news: bool,
-    /// The worst that replays have run on since the last poll.
-    replayed_on: Exposure,
     /// The tiles that the device takes for given up, unless that is in doubt.
     known: Option<Lost>,
     /// What was fetched from the device and is not yet handed over. `lost` mirrors the device's.
@@ -100,7 +99,7 @@ impl Cuda {
         // So that the first forward finds slots.
         context.slots.take(&gpu)?;
         let records = format.records(&layout, seed, job.base as usize);
-        let cuda = Self {
+        let mut cuda = Self {
             context,
             layout,
             policy,
@@ -110,12 +109,11 @@ impl Cuda {
             bytes,
             control: Control::new(&gpu)?,
             in_flight: Vec::with_capacity(slots::BANK),
-            graphs: Vec::new(),
+            graphs: Graphs::new(context),
             untracked: false,
             captured: false,
             seen: Status::default(),
             news: false,
-            replayed_on: Exposure::None,
             known: Some(Lost::new()),
             fetched: Findings::default(),
             tables_lost: false,

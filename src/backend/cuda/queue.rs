@@ -1,19 +1,19 @@
-//! The hot path: scans that are queued ahead of a forward, or captured in a graph.
+//! The hot path: scans that are queued around a forward, or captured in a graph.
 //!
 //! No scan waits for another. Each is followed by an event of its own, and those events are all
 //! that the host waits for, since a wait for the whole device would ruin any capture on it.
 
 use std::mem::{replace, swap};
 use std::ops::Range;
+use std::sync::Arc;
 
-use super::control::Health;
 use super::gpu::Gpu;
 use super::job::{Job, Kernel};
 use super::slots::Slot;
 use super::{Cuda, Receipt, Ticket};
 use crate::backend::{Exposure, Findings, Lost, Queue};
 use crate::choices::Policy;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 impl Cuda {
     /// Waits for all of this back end's scans on the user's streams. The user's work may go on.
@@ -22,7 +22,7 @@ impl Cuda {
             gpu.wait_for_all()?;
             (self.untracked, self.news) = (self.captured, true);
         }
-        self.wait_for_replays(gpu)?;
+        self.graphs.wait()?;
         // SAFETY: events are never destroyed.
         self.retire(|slot, _| unsafe { gpu.wait_for(slot.event) }.map(|()| true))
     }
@@ -33,12 +33,6 @@ impl Cuda {
         self.settle(&gpu).map(|()| gpu)
     }
 
-    fn wait_for_replays(&mut self, gpu: &Gpu) -> Result<()> {
-        self.graphs.retain(|slot| !slot.is_abandoned());
-        // SAFETY: events are never destroyed.
-        self.graphs.iter().try_for_each(|slot| unsafe { gpu.wait_for(slot.event) })
-    }
-
     /// Lets go of the scans that have ended, and notes whether they found anything. Of those that no
     /// ticket has waited for, `has_ended` is asked, and told whether the ticket is gone.
     fn retire(&mut self, has_ended: impl Fn(&Slot, bool) -> Result<bool>) -> Result<()> {
@@ -46,7 +40,7 @@ impl Cuda {
             let slot = &self.in_flight[number];
             if slot.was_waited_for() || has_ended(slot, slot.is_abandoned())? {
                 let verdict = self.in_flight.swap_remove(number).verdict();
-                self.news |= verdict.news | verdict.new_damage != 0;
+                self.news |= verdict.news | verdict.new_damage | verdict.changed != 0;
             }
         }
         Ok(())
@@ -72,6 +66,28 @@ impl Cuda {
         gpu.wait().map(|()| gpu)
     }
 
+    /// Queues a scan, and the kernel that starts or ends the watch over its forward.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::launch_scan`].
+    unsafe fn launch_watched(
+        &self,
+        gpu: &Gpu,
+        job: Job,
+        (slot, ahead): (&Slot, Option<&Slot>),
+        stream: usize,
+    ) -> Result<()> {
+        let job = Job { verdict: slot.memory.on_device, ..job };
+        let kernel = if ahead.is_some() { Kernel::AfterForward } else { Kernel::BeforeForward };
+        let watch = Job { scratch: ahead.unwrap_or(slot).note_address(), ..job.on_tiles(0..1) };
+        // SAFETY: passed on from the caller; slots are never freed.
+        unsafe {
+            self.launch_scan(gpu, job, stream)?;
+            gpu.launch(kernel, &watch, stream)
+        }
+    }
+
     /// Damage that a scan took for new may be some that was given up, if the device's note of that
     /// has been struck. So the note is written again.
     fn doubt_known(&mut self, exposure: Exposure) {
@@ -87,33 +103,53 @@ impl Queue for Cuda {
         unsafe { self.context.enter()?.is_capturing(stream) }
     }
 
-    unsafe fn enqueue(&mut self, tiles: Range<usize>, stream: usize) -> Result<Option<Ticket>> {
+    unsafe fn enqueue(
+        &mut self,
+        tiles: Range<usize>,
+        stream: usize,
+        ahead: Option<Ticket>,
+    ) -> Result<Ticket> {
         self.retire_ended()?;
         let gpu = self.context.enter()?;
-        let slot = self.context.slots.take(&gpu)?;
+        // SAFETY: passed on from the caller.
+        let captured = unsafe { gpu.is_capturing(stream)? };
+        if ahead.as_ref().is_some_and(|ahead| ahead.captured != captured) {
+            return Err(Error::Invalid(
+                "a graph's capture began or ended in the middle of a guarded forward; \
+                 capture the whole forward"
+                    .into(),
+            ));
+        }
+        let ahead = ahead.map(|ticket| ticket.slot);
+        // Two queued scans share a verdict. In a graph each has its own, since it has its own event.
+        let slot = match &ahead {
+            Some(slot) if !captured => slot.clone(),
+            _ => self.context.slots.take(&gpu)?,
+        };
+        let slots = (&*slot, ahead.as_deref());
         // SAFETY: the caller vouches for the stream. The rest is this back end's, and `stop` waits
         // for the event, or for the whole device while `untracked` is set.
         unsafe {
-            if gpu.is_capturing(stream)? {
+            if captured {
                 gpu.tie_to_graph(slot.clone(), stream)?;
-                self.graphs.retain(|slot| !slot.is_abandoned());
-                self.graphs.push(slot.clone());
+                self.graphs.add(slot.clone());
                 self.captured = true;
-                let untracked = replace(&mut self.untracked, true);
-                let (control, token) = (self.control.address, self.control.token);
-                self.launch_scan(&gpu, Job { base: 0, control, token, ..self.job }, stream)?;
-                gpu.record_on_replay(slot.event, stream)?;
-                self.untracked = untracked;
-                return Ok(None);
+            } else if !self.in_flight.iter().any(|other| Arc::ptr_eq(other, &slot)) {
+                self.in_flight.push(slot.clone());
             }
-            self.in_flight.push(slot.clone());
             let untracked = replace(&mut self.untracked, true);
-            let job = Job { verdict: slot.memory.on_device, ..self.job.on_tiles(tiles) };
-            self.launch_scan(&gpu, job, stream)?;
-            gpu.record(slot.event, stream)?;
+            if captured {
+                let (control, token) = (self.control.address, self.control.token);
+                let job = Job { base: 0, control, token, ..self.job };
+                self.launch_watched(&gpu, job, slots, stream)?;
+                gpu.record_on_replay(slot.event, stream)?;
+            } else {
+                self.launch_watched(&gpu, self.job.on_tiles(tiles), slots, stream)?;
+                gpu.record(slot.event, stream)?;
+            }
             self.untracked = untracked;
-            Ok(Some(Ticket { context: self.context, slot }))
         }
+        Ok(Ticket { context: self.context, slot, captured })
     }
 
     fn collect(&mut self, receipt: &Receipt, findings: &mut Findings) -> Result<()> {
@@ -140,19 +176,15 @@ impl Queue for Cuda {
             true => unsafe { context.enter()?.wait_for(slot.event) }.map(|()| true),
             false => Ok(false),
         })?;
+        self.graphs.wait()?;
         if self.captured {
             let gpu = context.enter()?;
-            self.wait_for_replays(&gpu)?;
             self.fetch(&gpu)?;
-            let health = self.control.verify(&gpu, self.job.base)?;
-            self.fetched.check_data += u64::from(health != Health::Whole);
-            if health == Health::Destroyed {
-                self.replayed_on = self.replayed_on.max(Exposure::Unscanned);
-            }
+            self.fetched.check_data += u64::from(self.control.repair(&gpu)?);
         } else if self.news {
             self.fetch(&context.enter()?)?;
         }
-        let exposure = replace(&mut self.replayed_on, Exposure::None);
+        let exposure = self.graphs.take_worst();
         self.doubt_known(exposure);
         self.hand_over(findings).map(|()| exposure)
     }
@@ -178,8 +210,7 @@ impl Queue for Cuda {
         let Some(old) = (old as &mut dyn std::any::Any).downcast_mut::<Self>() else {
             return Ok(true);
         };
-        // An update does not make good the answers of replays that nobody has polled for.
-        self.replayed_on = old.replayed_on.min(Exposure::Unscanned);
+        self.graphs = old.graphs.for_next_seal();
         if !old.captured {
             return Ok(true);
         }
@@ -189,11 +220,10 @@ impl Queue for Cuda {
         if !in_place {
             return Ok(false);
         }
-        old.control.point(&self.context.enter()?, self.job.base)?;
+        // Taken first, so that dropping this back end switches the graphs off if the write fails.
         swap(&mut self.control, &mut old.control);
-        swap(&mut self.graphs, &mut old.graphs);
         (self.captured, self.untracked, old.captured) = (true, old.untracked, false);
-        Ok(true)
+        self.control.point(&self.context.enter()?, self.job.base).map(|()| true)
     }
 
     fn control_block(&self) -> Range<usize> {

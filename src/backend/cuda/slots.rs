@@ -1,7 +1,8 @@
 //! Slots: for each scan in flight, and each graph that holds one, an event and room for a verdict.
 
+use std::mem::offset_of;
 use std::ptr::with_exposed_provenance_mut;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use super::driver::Context;
@@ -27,6 +28,29 @@ impl Slot {
     pub fn verdict(&self) -> Verdict {
         // SAFETY: the memory is never freed, and any bits are a `Verdict`.
         unsafe { self.place().read_volatile() }
+    }
+
+    /// Clears the flags of a graph's scan, and loses none that a replay sets meanwhile.
+    pub fn take_exposure(&self) -> Exposure {
+        let take = |offset: usize| {
+            let flag = with_exposed_provenance_mut(self.memory.on_host + offset);
+            // SAFETY: the memory is never freed, and the flag is aligned.
+            unsafe { AtomicU64::from_ptr(flag) }.swap(0, SeqCst)
+        };
+        let verdict = Verdict {
+            known_damage: take(offset_of!(Verdict, known_damage)),
+            new_damage: take(offset_of!(Verdict, new_damage)),
+            broken: take(offset_of!(Verdict, broken)),
+            changed: take(offset_of!(Verdict, changed)),
+            unscanned: take(offset_of!(Verdict, unscanned)),
+            ..Verdict::default()
+        };
+        verdict.exposure()
+    }
+
+    /// Where the scan ahead of a forward leaves its note for the scan after it.
+    pub fn note_address(&self) -> u64 {
+        self.memory.on_device + offset_of!(Verdict, note) as u64
     }
 
     fn place(&self) -> *mut Verdict {
@@ -70,18 +94,26 @@ impl Slots {
     }
 }
 
-/// A queued scan. It needs nothing of its back end, which may be gone when it is waited for.
+/// A queued scan, or the two around a forward. It needs nothing of its back end, which may be gone
+/// when it is waited for.
 pub(crate) struct Ticket {
     pub(super) context: &'static Context,
     pub(super) slot: Arc<Slot>,
+    pub(super) captured: bool,
 }
 
-/// What a queued scan has said of itself.
+/// The worst that a ticket's scans have said.
 pub(crate) struct Receipt {
     pub exposure: Exposure,
 }
 
 impl Ticket {
+    /// A captured scan runs only when its graph is replayed. There is nothing to wait for, and
+    /// [`Queue::poll`](crate::backend::Queue::poll) has its verdicts.
+    pub fn is_captured(&self) -> bool {
+        self.captured
+    }
+
     /// Waits for the scan, and not for what was queued after it.
     pub fn wait(self) -> Result<Receipt> {
         // SAFETY: events are never destroyed.

@@ -1,13 +1,13 @@
 //! Reads what the kernels have counted and logged. Scans on the user's streams may be running
 //! meanwhile; the counters only grow, so what one fetch misses the next one gets.
 
-use std::mem::{offset_of, take};
+use std::mem::{offset_of, replace, take};
 use std::ops::Range;
 
 use super::Cuda;
 use super::gpu::Gpu;
-use super::job::{self, Entry, Job, Status, Verdict};
-use crate::backend::{Exposure, Findings, Lost};
+use super::job::{self, Entry, Job, Status};
+use crate::backend::{Findings, Lost};
 use crate::error::Result;
 
 /// How often a fetch waits for scans that are in the middle of a repair. Other threads may replay
@@ -24,15 +24,9 @@ impl Status {
         [self.logged.wrapping_sub(before.logged), self.written.wrapping_sub(before.written)]
     }
 
-    /// What replays have run on since. A record that is lost fails them too, whoever met it.
-    fn replays_since(&self, before: &Self) -> Exposure {
-        let verdict = Verdict {
-            known_damage: self.replays_on_known ^ before.replays_on_known,
-            new_damage: self.replays_on_new ^ before.replays_on_new,
-            broken: self.broken ^ before.broken,
-            news: 0,
-        };
-        verdict.exposure()
+    /// What `never_written` has to be if no repair is under way.
+    fn unwritten(&self) -> u64 {
+        self.logged.wrapping_sub(self.written)
     }
 }
 
@@ -45,11 +39,17 @@ impl Cuda {
             let [begun, complete] = status.entries_since(&seen);
             // The parity needs all lost tiles, and not those that a scan has come to so far.
             let more_may_follow = waits == 0 && status.lost_tiles_differ(&seen);
-            if begun == complete && !more_may_follow {
+            if begun == complete && status.unwritten() == status.never_written && !more_may_follow {
                 break;
             }
             self.settle(gpu)?;
-            status = self.read_status(gpu, &self.job)?;
+            let before = replace(&mut status, self.read_status(gpu, &self.job)?);
+            // Then a counter was struck, and every forward would seem to run beside a repair.
+            if status == before && status.unwritten() != status.never_written {
+                let word = self.job.status + offset_of!(Status, never_written) as u64 / 8;
+                self.store(gpu, word, &[status.unwritten()])?;
+                break;
+            }
         }
         if status.lost_tiles_differ(&seen) {
             self.fetched.lost = self.read_lost(gpu, &self.job, 0..self.format.tiles)?;
@@ -63,9 +63,6 @@ impl Cuda {
         let mut fetched = take(&mut self.fetched);
         self.add(&mut fetched, entries, &seen, &status);
         self.tables_lost |= status.broken != seen.broken;
-        if self.captured {
-            self.replayed_on = self.replayed_on.max(status.replays_since(&seen));
-        }
         (self.fetched, self.seen, self.news) = (fetched, status, false);
         Ok(())
     }
@@ -117,7 +114,9 @@ impl Cuda {
     fn read_lost(&self, gpu: &Gpu, job: &Job, tiles: Range<usize>) -> Result<Lost> {
         let mut digests = vec![0u64; tiles.len()];
         self.load(gpu, job.lost + tiles.start as u64, &mut digests)?;
-        Ok(tiles.zip(digests).filter(|&(_, digest)| digest != 0).collect())
+        // No kernel would ever take back a flip in the note on a tile that is skipped.
+        let is_skipped = |tile| tile < self.layout.tiles && self.layout.tile(tile).0.skipped;
+        Ok(tiles.zip(digests).filter(|&(tile, digest)| digest != 0 && !is_skipped(tile)).collect())
     }
 
     fn read_log(&self, gpu: &Gpu, job: &Job, before: &Status, now: &Status) -> Result<Vec<Entry>> {

@@ -34,7 +34,7 @@ static ALLOCATOR: PerThread = PerThread;
 fn a_clean_forward_costs_the_same_few_calls_for_1_tensor_and_for_1000() {
     let Some((target, gpu, double)) = own_double() else { return };
     let lane = gpu.stream();
-    for (policy, launches) in [(Policy::Exact, 2), (Policy::ZScore, 1)] {
+    for (policy, launches) in [(Policy::Exact, 3), (Policy::ZScore, 2)] {
         let mut seals = Vec::new();
         for tensors in [1, 1000] {
             let model = Model::f32(target, &vec![50; tensors]);
@@ -73,9 +73,9 @@ fn a_repair_costs_one_launch_to_see_that_it_has_held_and_no_allocation() {
     let count = |name| count(&calls, name);
     assert_eq!(
         (count("cuLaunchKernel"), count("cuMemAlloc"), count("cuCtxSynchronize")),
-        (3, 0, 0)
+        (4, 0, 0)
     );
-    assert_eq!(double.trace(|| forward(&guard, stream).unwrap()).1.len(), 5);
+    assert_eq!(double.trace(|| forward(&guard, stream).unwrap()).1.len(), 6);
 }
 
 #[test]
@@ -87,7 +87,7 @@ fn damage_that_was_given_up_costs_no_more_than_none() {
     guard.scan(true).unwrap();
     for _ in 0..2 {
         let (report, calls) = double.trace(|| forward(&guard, stream).unwrap());
-        assert_eq!((report.approximate, calls.len()), (2 * 4096, 5));
+        assert_eq!((report.approximate, calls.len()), (2 * 4096, 6));
     }
 }
 

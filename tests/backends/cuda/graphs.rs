@@ -38,7 +38,7 @@ fn a_capture_holds_only_the_launches_and_an_event() {
         let (_, calls) = double.trace(|| forward(&guard, lane.stream()).unwrap());
         let nodes =
             calls.iter().filter(|call| !call.contains("Captur") && !call.contains("Object"));
-        assert!(nodes.eq(["cuLaunchKernel", "cuLaunchKernel", "cuEventRecordWithFlags"]));
+        assert!(nodes.eq(["cuLaunchKernel"; 3].iter().chain(&["cuGraphAddEventRecordNode"])));
     });
 }
 
@@ -97,6 +97,7 @@ fn a_graph_follows_an_update_in_place() {
         unsafe { guard.finish_update(update, model.regions.clone()) }.unwrap();
 
         model.memory.flip(1000);
+        assert!(integrity(guard.poll()).retryable, "that replay was not scanned");
         graph.replay();
         assert!(guard.poll().unwrap().repaired == 1 && model.memory.read() == updated);
     }
@@ -123,6 +124,29 @@ fn a_move_or_a_detach_disables_a_graph_for_good() {
             model.memory.flip(0);
         }
     }
+}
+
+#[test]
+fn poll_refuses_each_replay_of_a_graph_whose_weights_have_moved() {
+    let Some((target, gpu)) = own_device() else { return };
+    let lane = gpu.stream();
+    let [model, moved] = [(); 2].map(|()| Model::f32(target, &[5000]));
+    let guard = model.guard(Config::default());
+    let old = capture(&guard, lane);
+    for _ in 0..3 {
+        // SAFETY: the models outlive the guard.
+        unsafe { guard.reseal(moved.regions.clone()) }.unwrap();
+        let new = capture(&guard, lane);
+        for _ in 0..2 {
+            new.replay();
+            assert!(guard.poll().unwrap().clean);
+            old.replay();
+            assert!(integrity(guard.poll()).retryable);
+        }
+    }
+    old.replay();
+    drop(old);
+    assert!(model.is_intact() && guard.poll().is_err() && guard.poll().is_ok());
 }
 
 #[test]
