@@ -55,7 +55,7 @@ def test_each_device_gets_the_calling_threads_stream(net, monkeypatch):
 
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", stream, raising=False)
     guard = bitmend.protect(net)
-    adapter, found = Adapter(guard._home, guard._settings), []
+    adapter, found = Adapter(guard._model, guard._settings), []
     other = threading.Thread(target=lambda: found.append(adapter.stream(3)))
     other.start()
     other.join()

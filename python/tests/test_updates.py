@@ -159,10 +159,10 @@ each_undeclared = pytest.mark.parametrize(("update", "said"), UNDECLARED.values(
 def test_this_torchs_fields_are_read_directly(net):
     with torch.inference_mode():
         net.register_buffer("uncounted", torch.ones(9)[2:])
-    census = bitmend.protect(net)._attachment().latest()
-    assert all(map(_fields.words, census.tensors.values())) and census.is_current()
+    inventory = bitmend.protect(net)._attachment().latest()
+    assert all(map(_fields.words, inventory.tensors.values())) and inventory.is_current()
     net.uncounted.data = net.uncounted[1:]
-    assert not census.is_current()
+    assert not inventory.is_current()
 
 
 @each_undeclared

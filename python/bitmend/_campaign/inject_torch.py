@@ -4,20 +4,21 @@ import torch
 from torch import nn
 
 from .._core.report import warn
-from .._torch.census import Census, unwrap
+from .._torch.inventory import TensorInventory
 from .._torch.memory import ordinals, synchronize
 from .._torch.options import Options
+from .._torch.wrappers import unwrap
 
 
 class Tensors:
     """Holds the memory of all parameters and buffers."""
 
     def __init__(self, model: nn.Module) -> None:
-        census = Census(unwrap(model)[0], Options())
-        self._held = census.tensors
+        inventory = TensorInventory(unwrap(model)[0], Options())
+        self._held = inventory.tensors
         self.regions = [held.region for held in self._held.values()]
-        synchronize(census.devices)
-        packed = [name for name in census.out_of_reach if name.endswith("_packed_params")]
+        synchronize(inventory.devices)
+        packed = [name for name in inventory.out_of_reach if name.endswith("_packed_params")]
         if packed:
             warn(f"inject cannot strike packed weights such as {packed[0]!r}; a campaign can")
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
-from .._torch.census import unwrap
+from .._torch.wrappers import unwrap
 from . import batches as _batches
 from .batches import Batch, Signature
 from .compare import Compare

@@ -14,9 +14,10 @@ from torch.utils._pytree import tree_flatten, tree_map
 
 from .._core.report import IntegrityError
 from .._torch import process as _process
-from .._torch.census import Census, unwrap
+from .._torch.inventory import TensorInventory
 from .._torch.memory import Held, synchronize
 from .._torch.options import Options
+from .._torch.wrappers import unwrap
 from . import compare as _compare
 from . import torch_batches as _torch_batches
 from .activations import Flip, Layers, Output
@@ -94,15 +95,17 @@ class Workload:
         """A campaign of format 1 goes on with the weights, counts and labels that it began with."""
         self._model, self._defences, self._is_old = model, defences, format_version == 1
         self._inner = unwrap(model)[0]
-        self._census = Census(self._inner, Options())
+        self._inventory = TensorInventory(self._inner, Options())
         self._packed = [] if self._is_old else list(unpacked_parts(self._inner))
         self._unpacked = {n: Held(n, t) for p in self._packed for n, t in p.tensors.items()}
-        self._struck = self._census.tensors | self._unpacked
+        self._struck = self._inventory.tensors | self._unpacked
         if self._is_old:
             listed = (self._inner.named_parameters, self._inner.named_buffers)
             plain = {name for named in listed for name, _ in named(remove_duplicate=False)}
             self._struck = {name: held for name, held in self._struck.items() if name in plain}
-        self.regions = [held.region for held in self._struck.values()] or self._census.regions()
+        if not self._struck:
+            self._inventory.require_tensors()
+        self.regions = [held.region for held in self._struck.values()]
         self._device = next(iter(self._struck.values())).tensor.device
         generates = any(getattr(m, "generation_config", None) for m in model.modules())
         self._judge = Judge(compare, stops_together=generates)
@@ -114,7 +117,7 @@ class Workload:
         if self._by_list:
             batches = [_torch_batches.count_by_list(batch) for batch in batches]
         self._batches = [self._with_labels(batch, n) for n, batch in enumerate(batches)]
-        synchronize(self._census.devices)
+        synchronize(self._inventory.devices)
 
     def _with_labels(self, batch: Batch, number: int) -> Batch:
         labels = batch.labels
@@ -155,15 +158,15 @@ class Workload:
         return {key: str(limit) for key, limit in limits.items() if limit is not None}
 
     def _out_of_reach(self) -> dict[str, tuple[str, int | None]]:
-        census, unpacked = self._census, {layer.key for layer in self._packed}
+        inventory, unpacked = self._inventory, {layer.key for layer in self._packed}
         missed: dict[str, tuple[str, int | None]]
-        missed = {name: (reason, 0) for name, reason in census.left_out.items()}
-        for name, reason in census.out_of_reach.items():
+        missed = {name: (reason, 0) for name, reason in inventory.left_out.items()}
+        for name, reason in inventory.out_of_reach.items():
             if name not in unpacked:
-                missed[name] = reason, census.sizes.get(name)
-        for name in census.tensors.keys() - self._struck.keys():
+                missed[name] = reason, inventory.sizes.get(name)
+        for name in inventory.tensors.keys() - self._struck.keys():
             reason = "was out of reach when this campaign began; start a new one"
-            missed[name] = reason, census.tensors[name].tensor.nbytes
+            missed[name] = reason, inventory.tensors[name].tensor.nbytes
         return missed
 
     def outputs(self) -> str:
@@ -327,11 +330,11 @@ class Workload:
 
     def check_in_place(self) -> None:
         """The engine compares and restores the memory that the weights had at the start."""
-        synchronize(self._census.devices)
-        if self._census.is_current():
+        synchronize(self._inventory.devices)
+        if self._inventory.is_current():
             return
-        now = Census(self._inner, Options())
-        held = self._census.tensors
+        now = TensorInventory(self._inner, Options())
+        held = self._inventory.tensors
         moved = [n for n in held if n not in now.tensors or now.tensors[n].region != held[n].region]
         for name in moved:
             held[name].tensor.data = held[name].memory
@@ -343,7 +346,7 @@ class Workload:
 
     def is_there(self) -> bool:
         """False once a storage itself has moved, so that the old memory is gone."""
-        return all(held.is_there() for held in self._census.tensors.values())
+        return all(held.is_there() for held in self._inventory.tensors.values())
 
 
 def _hash(leaf: object, update: Callable[[bytes], None]) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._core.engine import Listing, Weight
 from . import process as _process
-from .census import Census, is_being_exported
+from .inventory import TensorInventory, is_being_exported
 from .options import Options
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ class Exporting(Exception):
     """An exporter has put its stand-ins in place of the model's tensors."""
 
 
-class Home:
+class ModelRef:
     """Where a guard's model is. It keeps the model alive no more than the guard does."""
 
     def __init__(self, attachment: "weakref.ref[Attachment]") -> None:
@@ -40,47 +40,51 @@ class Home:
 class Adapter:
     """Lists the tensors that one set of options selects."""
 
-    def __init__(self, home: Home, options: Options) -> None:
-        self._home, self._options, self._is_new = home, options, True
+    def __init__(self, model: ModelRef, options: Options) -> None:
+        self._model, self._options, self._is_new = model, options, True
 
     def weights(self) -> Listing:
-        attachment = self._home.attached()
-        stepped, census = attachment.stepped, attachment.latest()
-        if census is None or not is_being_exported(attachment.module):
-            census = Census(attachment.module, self._options, None if self._is_new else census)
-        elif not self._home.behind_stand_ins or not census.is_intact():
+        attachment = self._model.attached()
+        stepped, inventory = attachment.stepped, attachment.latest()
+        if inventory is None or not is_being_exported(attachment.module):
+            if inventory is None or self._is_new:
+                inventory = TensorInventory(attachment.module, self._options)
+            else:
+                inventory = inventory.renewed(attachment.module)
+        elif not self._model.behind_stand_ins or not inventory.is_intact():
             raise Exporting
         if self._is_new:
             self._is_new = False
-            census.regions()
-            _process.refuse_nesting(attachment.module, census)
-        unsaved = set(census.unsaved)
+            inventory.require_tensors()
+            _process.refuse_nesting(attachment.module, inventory)
         weights = [
             Weight(
                 held.region,
                 held.identity,
                 held.writes,
                 attachment.steps.get(id((*held.wrappers, held.tensor)[0]), 0),
-                census.own_writes[name],
-                name not in unsaved,
+                inventory.own_writes[name],
+                name not in inventory.unsaved,
             )
-            for name, held in census.tensors.items()
+            for name, held in inventory.tensors.items()
         ]
-        missed = {name: (why, census.sizes.get(name)) for name, why in census.out_of_reach.items()}
-        lease = Lease(attachment, census, stepped)
-        attachment.censuses[id(lease)] = census
-        return Listing(weights, census.left_out, missed, census.refusal(), lease)
+        missed = {
+            name: (why, inventory.sizes.get(name)) for name, why in inventory.out_of_reach.items()
+        }
+        hold = KeepAlive(attachment, inventory, stepped)
+        attachment.inventories[id(hold)] = inventory
+        return Listing(weights, inventory.left_out, missed, inventory.refusal(), hold)
 
     def stream(self, ordinal: int) -> int | None:
         return torch._C._cuda_getCurrentRawStream(ordinal)
 
     def relocate(self, name: str) -> bool:
-        attachment = self._home.attached()
-        census = Census(attachment.module, self._options, attachment.latest())
-        old = census.tensors[name].memory.untyped_storage()
+        attachment = self._model.attached()
+        inventory = TensorInventory(attachment.module, self._options, attachment.latest())
+        old = inventory.tensors[name].memory.untyped_storage()
         sharing = [
             held
-            for held in census.tensors.values()
+            for held in inventory.tensors.values()
             if held.memory.untyped_storage()._cdata == old._cdata
         ]
         # Other processes would go on with the old memory, and no longer see this one's updates.
@@ -98,35 +102,38 @@ class Adapter:
         return True
 
 
-class Lease:
-    """The core's hold on a census, which the model's attachment owns for as long as this lives."""
+class KeepAlive:
+    """The core's hold on an inventory, which the attachment owns while this lives."""
 
-    def __init__(self, attachment: "Attachment", census: Census, stepped: int) -> None:
-        self._attachment, self._census = weakref.ref(attachment), weakref.ref(census)
+    def __init__(self, attachment: "Attachment", inventory: TensorInventory, stepped: int) -> None:
+        self._attachment, self._inventory = weakref.ref(attachment), weakref.ref(inventory)
         self._stepped = stepped
 
     def __del__(self) -> None:
         if attachment := self._attachment():
-            attachment.censuses.pop(id(self), None)
+            attachment.inventories.pop(id(self), None)
 
     def is_current(self) -> bool:
-        attachment, census = self._attachment(), self._census()
-        if attachment is None or census is None:
+        attachment, inventory = self._attachment(), self._inventory()
+        if attachment is None or inventory is None:
             return False
-        return attachment.stepped == self._stepped and census.is_current()
+        return attachment.stepped == self._stepped and inventory.is_current()
 
     def freed(self) -> list[str]:
-        census = self._census()
-        if census is None:
+        inventory = self._inventory()
+        if inventory is None:
             return ["(model)"]
-        return [name for name, held in census.tensors.items() if not held.is_there()]
+        return [name for name, held in inventory.tensors.items() if not held.is_there()]
 
     def restore(self, name: str) -> bool:
-        attachment, census = self._attachment(), self._census()
-        if attachment is None or census is None:
+        attachment, inventory = self._attachment(), self._inventory()
+        if attachment is None or inventory is None:
             return False
         # The core has just listed the model again.
-        now, old = (attachment.latest() or census).tensors.get(name), census.tensors[name].memory
+        now, old = (
+            (attachment.latest() or inventory).tensors.get(name),
+            inventory.tensors[name].memory,
+        )
         if now is None or now.owner or now.memory.shape != old.shape:
             return False
         now.tensor.data = old

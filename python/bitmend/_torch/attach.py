@@ -18,9 +18,9 @@ from torch import Tensor, nn
 
 from .._core.report import IntegrityError, WeightsChanged, warn
 from .aoti import Runner
-from .census import Census
 from .dynamo import keep_out_of_graphs, run_eagerly
 from .entry import Method, entry_point, refuse_torchscript
+from .inventory import TensorInventory
 
 if TYPE_CHECKING:
     from .guard import Guard
@@ -41,8 +41,8 @@ class Attachment:
 
     def __init__(self, guard: "Guard", module: nn.Module, prefix: str = "") -> None:
         self.guard, self.module, self.prefix = guard, module, prefix
-        self.censuses: dict[int, Census] = {}
-        """On the model, each census for as long as the core holds its lease, by that one's `id`."""
+        self.inventories: dict[int, TensorInventory] = {}
+        """On the model, each inventory that the core holds, by the `id` of its `KeepAlive`."""
         self.steps: dict[int, int] = {}
         """How often an optimizer has stepped each tensor, by its `id`."""
         self.stepped = 0
@@ -80,28 +80,28 @@ class Attachment:
         if isinstance(self.module, Runner):
             self.module.uninstall()
 
-    def latest(self) -> Census | None:
+    def latest(self) -> TensorInventory | None:
         """The tensors as sealed, unless an update is in progress."""
-        return next(reversed(list(self.censuses.values())), None)
+        return next(reversed(list(self.inventories.values())), None)
 
     def note_step(self, parameters: list[Tensor]) -> None:
         """A fused optimizer writes without torch counting it."""
-        if census := self.latest():
-            for key in (id(p) for p in parameters if id(p) in census.names):
+        if inventory := self.latest():
+            for key in (id(p) for p in parameters if id(p) in inventory.names):
                 self.steps[key] = self.steps.get(key, 0) + 1
                 self.stepped += 1
 
     def attach_forms(self) -> None:
         """Declares the updates that some forms of model have their own methods for."""
-        census = self.latest()
-        if census is None or not self._entries:
+        inventory = self.latest()
+        if inventory is None or not self._entries:
             return
-        if census.converts_to_save:
+        if inventory.converts_to_save:
             self._shadow("state_dict", self._state_dict)
-        for gone in [known for known in self._packages if known.module not in census.packages]:
+        for gone in [known for known in self._packages if known.module not in inventory.packages]:
             self._packages.remove(gone)
             gone.detach()
-        for package in census.packages:
+        for package in inventory.packages:
             if not any(known.module is package for known in self._packages):
                 self._packages.append(entries := Attachment(self.guard, package))
                 entries._shadow("load_constants", self._load_constants)

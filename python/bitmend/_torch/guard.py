@@ -13,7 +13,7 @@ from .. import _native
 from .._core.base import BaseGuard
 from .._core.report import Coverage, Report, warn
 from . import process as _process
-from .adapter import Adapter, Exporting, Home
+from .adapter import Adapter, Exporting, ModelRef
 from .attach import Attachment
 from .dynamo import frozen_copies
 from .entry import refuse_torchscript
@@ -46,8 +46,8 @@ class Guard(BaseGuard):
         self._thread = _Thread()
         self._wrappers: weakref.WeakSet[Attachment] = weakref.WeakSet()
         attachment = Attachment(self, model)
-        self._home = Home(self._refer_to(attachment))
-        super().__init__(_native.Guard(Adapter(self._home, options), options), options)
+        self._model = ModelRef(self._refer_to(attachment))
+        super().__init__(_native.Guard(Adapter(self._model, options), options), options)
         attachment.attach(options.methods)
         _process.enrol(self)
 
@@ -73,8 +73,8 @@ class Guard(BaseGuard):
             return coverage
         frozen = frozen_copies(wrapper.module for wrapper in self._wrappers)
         # In the model's own order.
-        census = (attachment := self._attachment()) and attachment.latest()
-        listed = census.left_out | census.out_of_reach if census else {}
+        inventory = (attachment := self._attachment()) and attachment.latest()
+        listed = inventory.left_out | inventory.out_of_reach if inventory else {}
         return replace(coverage, skipped=listed | coverage.skipped | frozen)
 
     def detach(self) -> None:
@@ -87,10 +87,10 @@ class Guard(BaseGuard):
             _process.withdraw(self)
 
     def _attachment(self) -> Attachment | None:
-        return self._home.attachment()
+        return self._model.attachment()
 
     def _owner(self) -> object:
-        return self._home.attachment()
+        return self._model.attachment()
 
     @contextmanager
     def _updating(self, loads: Sequence[str] | None) -> Iterator[None]:
@@ -107,10 +107,10 @@ class Guard(BaseGuard):
     def _configure(self, options: Options, wrappers: Mapping[nn.Module, str]) -> None:
         """The rest of `protect`, and all of it for a model that has this guard already."""
         self._require_weights()
-        attachment = self._home.attached()
+        attachment = self._model.attached()
         # The weights may have been updated since they were last checked against this seal.
         if options != self._settings or (options.seal and options is not self._settings):
-            self._call(self._core.reconfigure, Adapter(self._home, options), options)
+            self._call(self._core.reconfigure, Adapter(self._model, options), options)
         self._settings = options
         attachment.attach(options.methods)
         known = {wrapper.module: wrapper for wrapper in self._wrappers}
@@ -119,9 +119,9 @@ class Guard(BaseGuard):
             self._wrappers.add(wrapper)
             wrapper.attach()
         self._start()
-        census = attachment.latest()
-        if options.seal and census and census.parts:
-            part = next(iter(census.parts.values()))[0]
+        inventory = attachment.latest()
+        if options.seal and inventory and inventory.parts:
+            part = next(iter(inventory.parts.values()))[0]
             warn(
                 f"{part!r} and its like are not checked against the seal, because files keep them "
                 "in another form; check the file with `bitmend verify` before loading it"
@@ -136,18 +136,18 @@ class Guard(BaseGuard):
         new = Attachment(self, model)
         new.steps, old.prefix = old.steps, f"{parts[model]}."
         new.attach(self._settings.methods)
-        self._home.attachment = self._refer_to(new)
+        self._model.attachment = self._refer_to(new)
         self._wrappers.add(old)
 
     def _with_tied(self, names: list[str]) -> list[str]:
         """These tensors and their parts, each under all its names."""
         attachment = self._attachment()
-        census = attachment and attachment.latest()
-        if not census:
+        inventory = attachment and attachment.latest()
+        if not inventory:
             return names
-        names = [*names, *(part for name in names for part in census.parts.get(name, ()))]
-        held = filter(None, map(census.tensors.get, names))
-        return [*names, *(name for one in held for name in census.names[one.identity])]
+        names = [*names, *(part for name in names for part in inventory.parts.get(name, ()))]
+        held = filter(None, map(inventory.tensors.get, names))
+        return [*names, *(name for one in held for name in inventory.names[one.identity])]
 
     def _before_copy(self) -> None:
         """A flip that is waiting for the next scan must not go into a copy."""
@@ -160,7 +160,7 @@ class Guard(BaseGuard):
         return None if self._thread.inside else self._scan_ahead()
 
     def _scan_ahead(self) -> _native.Forward | None:
-        thread, held = self._thread, self._home.attachment()
+        thread, held = self._thread, self._model.attachment()
         if self._detached or held is None:
             return None
         if torch._C._get_tracing_state():
@@ -183,18 +183,18 @@ class Guard(BaseGuard):
         return forward
 
     def _finish(self, forward: _native.Forward) -> None:
-        _held = self._home.attachment()
+        _held = self._model.attachment()
         try:
             self._core.finish(forward)
         finally:
             self._announce()
 
     def _note_export(self) -> None:
-        self._home.behind_stand_ins = True
+        self._model.behind_stand_ins = True
         try:
             self._before_copy()
         finally:
-            self._home.behind_stand_ins = False
+            self._model.behind_stand_ins = False
         warn("this exported copy of a protected model is not guarded")
 
 

@@ -1,5 +1,6 @@
 """One tensor as the core sees it: a region of memory, held so that it cannot be freed."""
 
+import copy
 import ctypes
 from collections.abc import Iterable
 
@@ -69,8 +70,6 @@ def plain_view(tensor: Tensor) -> Tensor:
 class Held:
     """A tensor, and the memory that it had when this was made."""
 
-    __slots__ = ("identity", "memory", "owner", "region", "tensor", "version", "wrappers", "writes")
-
     def __init__(
         self, name: str, tensor: Tensor, wrappers: tuple[Tensor, ...] = (), owner: object = None
     ) -> None:
@@ -82,8 +81,7 @@ class Held:
         self.tensor = tensor = plain_view(tensor)
         # `.to()` swaps the storage beneath the tensor itself; this alias keeps the old one alive.
         self.memory = tensor.data
-        self.version = version_of(tensor)
-        self.writes = self._count_writes()
+        self._count()
         axes = tuple(zip(tensor.shape, tensor.stride(), strict=True))
         width = tensor.element_size()
         if width > 8:
@@ -96,16 +94,34 @@ class Held:
         """False once the storage itself has moved, as `resize_` and `share_memory_` make it."""
         return self.memory.data_ptr() == self.region.address and _fits_its_storage(self.memory)
 
+    def recounted(self) -> "Held":
+        """The same memory, with the writes that have been recorded since."""
+        if not self.is_written():
+            return self
+        new = copy.copy(self)
+        new._count()
+        return new
+
+    def _count(self) -> None:
+        self.version = version_of(self.tensor)
+        self.counters = [(wrapper, version_of(wrapper)) for wrapper in self.wrappers]
+        """The other tensors on which torch records writes to this memory, with their versions."""
+        self.writes = _total(self.version, *(version for _, version in self.counters))
+
     def is_written(self) -> bool:
         """Whether torch has recorded a write since."""
-        return self._count_writes() != self.writes
+        return _total(*map(version_of, (self.tensor, *self.wrappers))) != self.writes
 
-    def _count_writes(self) -> int | None:
-        """torch records a write through a wrapper on the wrapper alone."""
-        if not self.wrappers:
-            return version_of(self.tensor)
-        counts = [n for n in map(version_of, (self.tensor, *self.wrappers)) if n is not None]
-        return sum(counts) if counts else None
+
+def _total(*versions: int | None) -> int | None:
+    """torch records a write through a wrapper on the wrapper alone."""
+    counts = [version for version in versions if version is not None]
+    return sum(counts) if counts else None
+
+
+def memory_of(tensor: Tensor) -> int:
+    """The same for all views of a tensor."""
+    return id(tensor) if out_of_reach(tensor) else tensor.untyped_storage().data_ptr()
 
 
 def ordinals(held: Iterable[Held]) -> list[int]:

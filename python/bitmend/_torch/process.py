@@ -16,8 +16,8 @@ from torch.utils.hooks import RemovableHandle
 from .dynamo import keep_out_of_graphs
 
 if TYPE_CHECKING:
-    from .census import Census
     from .guard import Guard
+    from .inventory import TensorInventory
 
 lock = threading.RLock()
 """Held while a guard is made or withdrawn, so that two threads cannot protect one model twice."""
@@ -54,7 +54,7 @@ def withdraw(guard: "Guard") -> None:
             _hooks.pop().remove()
 
 
-def refuse_nesting(model: nn.Module, census: "Census") -> None:
+def refuse_nesting(model: nn.Module, inventory: "TensorInventory") -> None:
     """A guard inside another would scan twice, and take the other's updates for faults."""
     for other, theirs in guards():
         attachment = other._attachment()
@@ -63,7 +63,7 @@ def refuse_nesting(model: nn.Module, census: "Census") -> None:
             continue
         if theirs in model.modules() or model in theirs.modules():
             guarded = {held.identity for held in sealed.tensors.values()}
-            for name, held in census.tensors.items():
+            for name, held in inventory.tensors.items():
                 if held.identity in guarded:
                     raise ValueError(
                         f"{name!r} is guarded already, as part of a {type(theirs).__name__}; "

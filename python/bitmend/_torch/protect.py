@@ -7,9 +7,9 @@ from typing import Literal
 from .._core.report import Event
 from . import process as _process
 from .attach import has_method
-from .census import unwrap
 from .guard import Guard
 from .options import Options, Selector, several
+from .wrappers import unwrap
 
 
 def protect(

@@ -48,7 +48,7 @@ class Steps:
 
         PEFT and models with several parts hand `generate` on to such a module.
         """
-        model, thread = self._guard._home.attached().module, self._guard._thread
+        model, thread = self._guard._model.attached().module, self._guard._thread
         begin, finish = self._calls
         with ExitStack() as stack:
             for module in filter(_generates, model.modules()):

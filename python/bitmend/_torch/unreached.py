@@ -4,6 +4,7 @@ import functools
 import weakref
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -50,7 +51,7 @@ _ENGINES = {
     "torch": "AOTIModelPackageLoader AOTIModelContainerRunnerCpu AOTIModelContainerRunnerCuda",
 }
 _MOST_ENTRIES = 1024
-_PLAIN = {bool, int, float, str, type(None)}
+_PLAIN = {bool, int, float, str, type(None), FunctionType}
 _packed_sizes: "weakref.WeakKeyDictionary[nn.Module, dict[str, int | None]]" = (
     weakref.WeakKeyDictionary()
 )
