@@ -1,7 +1,7 @@
 """The constants of a loaded AOTInductor package.
 
 torch lets Python read a runner's constants, but does not give it a package's runner. So that is
-fetched through C++, in the versions of torch whose memory is read (see `_fields`).
+fetched through C++, if this torch lays out its objects as `fields` expects.
 """
 
 import ctypes
@@ -117,7 +117,14 @@ def _extract(loader: Any) -> dict[str, Tensor]:
 def _read_uses(loader: Any) -> dict[str, Use]:
     """Compiled code records no write, so the source that comes with it has to tell."""
     # The loader's first field is the name of the folder into which it has unpacked the package.
-    name = ctypes.c_char_p.from_address(_pointer_in(loader).value or 0).value or b""
+    # In some later torch it may be no address at all, so the kernel is asked to follow it.
+    address = ctypes.c_size_t.from_address(_pointer_in(loader).value or 0).value
+    try:
+        with open("/proc/self/mem", "rb", buffering=0) as memory:
+            memory.seek(address)
+            name = memory.read(4096).partition(b"\0")[0]
+    except (OSError, OverflowError, ValueError):
+        return {}
     folder, wanted = Path(name.decode(errors="surrogateescape")), set(loader.get_constant_fqns())
     for source in folder.rglob("*.wrapper.cpp") if folder.is_absolute() else ():
         found = uses_in(source.read_text(errors="replace"))

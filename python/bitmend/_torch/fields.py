@@ -2,12 +2,13 @@
 
 Asking torch costs about 150 ns a question, or 100 µs a forward for ResNet-50, which is more than
 its scan on a GPU. The offsets are not assumed: they are found on sample tensors at import. If that
-fails, or a tensor does not bear them out, torch is asked after all. So it is too in versions of
-torch that this was not tested with, and under `BITMEND_PROBE_TORCH=0`.
+fails, or they miss a change to a sample, or a tensor does not bear them out, torch is asked after
+all. So it is too under `BITMEND_PROBE_TORCH=0`.
 """
 
 import ctypes
 import os
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -15,8 +16,6 @@ from torch import Tensor
 
 from .memory import Held
 
-TESTED = ((2, 1), (2, 11))
-"""The first and the last version of torch whose memory is read."""
 _INLINE_AXES = 5
 """torch keeps so many sizes, and then as many strides, in the tensor itself."""
 
@@ -50,8 +49,7 @@ def _find_offsets() -> _Offsets | None:
     def find(base: int, size: int, value: int) -> int:
         return next(offset for offset in range(8, size, 8) if _read(base + offset) == value)
 
-    version = tuple(map(int, torch.__version__.split(".")[:2]))
-    if os.environ.get("BITMEND_PROBE_TORCH") == "0" or not TESTED[0] <= version <= TESTED[1]:
+    if os.environ.get("BITMEND_PROBE_TORCH") == "0":
         return None
     with torch.inference_mode(False):
         sample = torch.zeros(8000, device="cpu")[7919:].data
@@ -127,3 +125,27 @@ def version_words(tensor: Tensor, version: int | None) -> list[Word] | None:
     if not counter or _version_at(address) != version:
         return None
     return [*found, (address, _read(address))]
+
+
+def _sees_every_change() -> bool:
+    """Whether each way of moving a tensor, or of writing to it, changes one of its `words`."""
+    changes: list[Callable[[Tensor], object]] = [
+        lambda tensor: tensor.add_(1),
+        lambda tensor: tensor.untyped_storage().resize_(4096),
+        lambda tensor: setattr(tensor, "data", tensor.clone()),
+        lambda tensor: setattr(tensor, "data", tensor.as_strided((3, 3), (3, 1), 1)),
+        lambda tensor: setattr(tensor, "data", tensor[:2]),
+        lambda tensor: setattr(tensor, "data", tensor.t()),
+    ]
+    for change in changes:
+        with torch.inference_mode(False):
+            held = Held("sample", torch.zeros(4, 3, device="cpu")[:3].data)
+            found = words(held)
+            change(held.tensor)
+        if not found or all(_read(address) == word for address, word in found):
+            return False
+    return True
+
+
+if not _sees_every_change():
+    OFFSETS = None
