@@ -19,7 +19,58 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 CHECKED_RAY = "2.61.0"
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--emulate-cuda",
+        action="store_true",
+        help="run only the tests that need a GPU, on the driver's test double",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("emulate_cuda"):
+        import cuda_double
+
+        cuda_double.install()
+
+
+def pytest_ignore_collect(collection_path, config):
+    is_other = collection_path.is_file() and not collection_path.name.startswith("test_cuda")
+    return True if is_other and config.getoption("emulate_cuda") else None
+
+
+def _fail_if_a_package_is_missing(report):
+    """CI installs all that the tests need, so a test that is skipped there would never run."""
+    reason = report.longrepr[2] if report.skipped and isinstance(report.longrepr, tuple) else ""
+    if os.environ.get("CI") == "true" and "could not import" in reason:
+        report.outcome, report.longrepr = "failed", f"{reason}, and CI=true"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_if_a_package_is_missing((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_if_a_package_is_missing((yield))
+
+
+def _skip_without_its_gpus(item):
+    if not item.config.getoption("emulate_cuda"):
+        needed = 2 if item.get_closest_marker("two_gpus") else 1
+        if not torch.cuda.is_available() or torch.cuda.device_count() < needed:
+            pytest.skip(f"needs {needed} NVIDIA GPU{'s' * (needed > 1)}; see --emulate-cuda")
+    elif item.get_closest_marker("two_gpus"):
+        pytest.skip("only one device is emulated")
+    elif marker := item.get_closest_marker("real_gpu"):
+        pytest.skip(f"the emulation has no {marker.args[0]}")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        _skip_without_its_gpus(item)
     if item.get_closest_marker("slow") and "slow" not in item.config.getoption("markexpr"):
         pytest.skip("takes minutes; run it with -m slow")
 

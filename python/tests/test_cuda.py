@@ -1,7 +1,6 @@
 """Models on NVIDIA GPUs. These tests need only torch, NumPy and pytest; one needs Ray."""
 
 import contextlib
-import gc
 import os
 import subprocess
 import time
@@ -12,29 +11,11 @@ import torch
 from torch import nn
 
 import bitmend
-from support import INTEGERS, Net, cloned_state, differences, python, snapshot
+from cuda_support import bits, flip, ruin, wipe
+from support import Net, cloned_state, differences, python, snapshot
 
-GPUS = torch.cuda.device_count() if torch.cuda.is_available() else 0
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(GPUS < 1, reason="needs an NVIDIA GPU")]
-two_gpus = pytest.mark.skipif(GPUS < 2, reason="needs two NVIDIA GPUs")
-
-
-def bits(tensor):
-    """A flat view through which torch, not Bitmend, writes faults, and records nothing."""
-    return tensor.data.view(-1).view(INTEGERS[tensor.element_size()])
-
-
-def flip(tensor, index=0):
-    bits(tensor)[index] ^= 1 << (8 * tensor.element_size() - 2)
-
-
-def ruin(tensor):
-    bits(tensor).bitwise_xor_(torch.randint_like(bits(tensor), 1, 8))
-
-
-def wipe(tensor):
-    """More than a tile's code can mend, so that the parity is needed."""
-    bits(tensor)[1000:9000] = 0
+pytestmark = pytest.mark.gpu
+real_gpu, two_gpus = pytest.mark.real_gpu, pytest.mark.two_gpus
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +31,7 @@ def net():
 
 @pytest.fixture
 def x():
-    return torch.randn(2, 3, 8, 8, device="cuda")
+    return torch.randn(2, 3, 8, 8).cuda()
 
 
 @pytest.mark.parametrize("policy", ["exact", "zscore"])
@@ -95,6 +76,7 @@ def test_the_guards_error_wins_over_the_forwards(net, x):
     assert torch.equal(net(x), expected)
 
 
+@real_gpu("streams that lag")
 def test_the_scan_is_queued_on_the_current_stream(net, x):
     expected, guard = net(x), bitmend.protect(net)
     torch.cuda.synchronize()
@@ -106,174 +88,7 @@ def test_the_scan_is_queued_on_the_current_stream(net, x):
     assert guard.stats.repaired == 1
 
 
-def test_threads_on_their_own_streams(net, x):
-    expected, guard = net(x), bitmend.protect(net)
-    flip(net.fc.weight)
-    torch.cuda.synchronize()
-
-    def serve(_):
-        with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
-            return all(torch.allclose(net(x), expected, atol=1e-3) for _ in range(50))
-
-    with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(serve, range(4)))
-    assert (guard.stats.scans, guard.stats.repaired) == (200, 1)
-
-
-def test_the_guard_follows_a_model_between_devices():
-    model = Net().eval()
-    kept, guard = snapshot(model), bitmend.protect(model)
-    for device in ("cuda", "cpu", "cuda"):
-        flip(model.conv.weight)
-        model.to(device)
-        flip(model.fc.weight)
-        model(torch.ones(1, 3, 8, 8, device=device))
-    assert guard.stats.repaired == 6 and not differences(model, kept)
-
-
-def test_a_fused_step_is_an_update(net, x):
-    bitmend.protect(net)
-    net.fc.bias.grad = torch.ones_like(net.fc.bias)
-    torch.optim.Adam([net.fc.bias], fused=True).step()
-    with pytest.raises(bitmend.WeightsChanged, match=r"fc\.bias"):
-        net(x)
-
-
-def test_inject(net, x):
-    expected, kept = net(x), snapshot(net)
-    with bitmend.inject(net, "flips=20", seed=1) as injection:
-        assert set(differences(net, kept)) == {change.tensor for change in injection.changes}
-    assert not differences(net, kept)
-    guard = bitmend.protect(net)
-    injection = bitmend.inject(net, "ber=1e-5", seed=1)
-    assert torch.equal(net(x), expected) and guard.stats.repaired == len(injection.changes)
-
-
-def test_no_cast_of_a_damaged_weight_outlives_the_repair(net, x):
-    bitmend.protect(net)
-    with torch.autocast("cuda", torch.float16):
-        expected = net(x)
-        torch.clear_autocast_cache()
-        flip(net.conv.weight)
-        net.conv(x)
-        assert torch.equal(net(x), expected)
-
-
-def test_torch_compile(net, x):
-    guard, run = bitmend.protect(net), torch.compile(net, backend="aot_eager")
-    expected = run(x)
-    flip(net.fc.weight)
-    assert torch.equal(run(x), expected) and guard.stats.repaired == 1
-
-
-def capture(model, x):
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        model(x)
-    torch.cuda.current_stream().wait_stream(side)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        output = model(x)
-    graph.replay()
-    return graph, output
-
-
-def test_a_captured_graph_repairs_on_replay(net, x):
-    events = []
-    guard = bitmend.protect(net, on_event=events.append)
-    graph, output = capture(net, x)
-    expected = output.clone()
-    assert guard.poll().clean
-    for index in range(3):
-        flip(net.fc.weight, index)
-        graph.replay()
-        assert guard.poll().repaired == 1 and torch.equal(output, expected)
-    assert [event.index for event in events] == [0, 1, 2]
-
-
-def test_poll_refuses_a_replay_that_ran_on_damage(net, x):
-    guard = bitmend.protect(net)
-    graph, output = capture(net, x)
-    expected = output.clone()
-    wipe(net.fc.weight)
-    graph.replay()
-    with pytest.raises(bitmend.IntegrityError) as caught:
-        guard.poll()
-    assert caught.value.retryable
-    graph.replay()
-    guard.poll()
-    assert torch.equal(output, expected)
-
-
-def test_a_captured_graph_follows_a_reseal_and_outlives_the_guard(net, x):
-    guard = bitmend.protect(net)
-    graph, _ = capture(net, x)
-    net.load_state_dict(Net().state_dict())
-    kept = snapshot(net)
-    flip(net.fc.weight)
-    graph.replay()
-    assert guard.poll().repaired == 1 and not differences(net, kept)
-
-    guard.detach()
-    flip(net.fc.weight)
-    graph.replay()
-    assert differences(net, kept) == ["fc.weight"]
-
-
-def sleeping_stream(seconds=1.0):
-    """A stream that is busy for at least about that long."""
-    stream = torch.cuda.Stream()
-    with torch.cuda.stream(stream):
-        torch.cuda._sleep(int(2e9 * seconds))
-    return stream
-
-
-def accepted(call):
-    """What `call` returns, or None if the guard refuses it."""
-    try:
-        return call()
-    except bitmend.IntegrityError as error:
-        assert error.retryable
-
-
-def test_an_eager_forward_beside_a_replay_is_never_accepted_on_damage(net, x):
-    guard = bitmend.protect(net)
-    graph, output = capture(net, x)
-    expected, streams, refused = output.clone(), [torch.cuda.Stream() for _ in range(2)], 0
-    for lag in range(200):
-        wipe(net.fc.weight)
-        torch.cuda.synchronize()
-        # Both wait for one event, so that they start together, a little apart each time.
-        start = sleeping_stream(0.002).record_event()
-        with torch.cuda.stream(streams[0]):
-            start.wait()
-            torch.cuda._sleep(max(lag - 100, 0) * 3000)
-            graph.replay()
-        with torch.cuda.stream(streams[1]):
-            start.wait()
-            torch.cuda._sleep(max(100 - lag, 0) * 3000)
-            eager = accepted(lambda: net(x))
-        polled = accepted(guard.poll)
-        torch.cuda.synchronize()
-        assert eager is None or torch.allclose(eager, expected, atol=1e-3)
-        assert polled is None or torch.equal(output, expected)
-        refused += eager is None
-    assert refused > 0
-
-
-def test_poll_waits_for_a_replay_on_any_stream_and_for_no_other_work(net, x):
-    guard = bitmend.protect(net)
-    graph, _ = capture(net, x)
-    flip(net.fc.weight, 1), flip(net.fc.weight, 1)
-    torch.cuda.synchronize()
-    busy = sleeping_stream(2)
-    with torch.cuda.stream(sleeping_stream(0.2)):
-        flip(net.fc.weight)
-        graph.replay()
-    assert guard.poll().repaired == 1 and not busy.query()
-
-
+@real_gpu("streams that lag")
 def test_a_scan_does_not_wait_for_another_streams_backlog(net, x):
     guard = bitmend.protect(net)
     streams = [torch.cuda.Stream() for _ in range(2)]
@@ -294,53 +109,126 @@ def test_a_scan_does_not_wait_for_another_streams_backlog(net, x):
         behind.result()
 
 
-@pytest.mark.parametrize("mode", ["global", "thread_local"])
-def test_a_capture_survives_the_scrubber_a_poll_and_the_end_of_a_captured_guard(net, x, mode):
-    guard = bitmend.protect(net, scrub_rate=1e8)
-    other = Net().eval().cuda()
-    bitmend.protect(other)
-    earlier, _ = capture(other, x)
-    expected, graph = net(x), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode=mode), ThreadPoolExecutor(1) as pool:
-        output = net(x)
-        del other
-        gc.collect()
-        assert guard.poll().clean and pool.submit(guard.poll).result().clean
-        # The scrubber takes some steps.
-        time.sleep(0.3)
-    flip(net.fc.weight)
-    graph.replay()
-    guard.poll()
-    assert torch.equal(output, expected) and guard.stats.repaired == 1
-    guard.detach()
-    del earlier
-
-
-def test_reduce_overhead_captures_beside_the_scrubber(net, x):
-    expected = net(x)
-    run = torch.compile(net, mode="reduce-overhead")
-    with bitmend.protect(run, scrub_rate=1e8) as guard:
-        # It warms up, captures, and then replays.
-        for step in range(5):
-            flip(net.fc.weight, step)
-            assert torch.allclose(run(x), expected, atol=1e-2)
-        assert guard.stats.repaired == 5
-    manager = torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False)
-    assert manager is not None and any(manager.get_roots()), "no graph was captured"
-
-
-def test_a_graphed_callable_is_guarded(net, x):
+def test_threads_on_their_own_streams(net, x):
     expected, guard = net(x), bitmend.protect(net)
-    with torch.enable_grad():
-        assert torch.cuda.make_graphed_callables(net, (x.clone(),)) is net
     flip(net.fc.weight)
-    assert torch.allclose(net(x), expected, atol=1e-3) and guard.stats.repaired == 1
-    ruin(net.fc.weight)
-    with pytest.raises(bitmend.IntegrityError) as caught:
+    torch.cuda.synchronize()
+
+    def serve(_):
+        with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
+            return all(torch.allclose(net(x), expected, atol=1e-3) for _ in range(50))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(serve, range(4)))
+    assert (guard.stats.scans, guard.stats.repaired) == (200, 1)
+
+
+@real_gpu("second kind of memory")
+def test_the_guard_follows_a_model_between_devices():
+    model = Net().eval()
+    kept, guard = snapshot(model), bitmend.protect(model)
+    for device in ("cuda", "cpu", "cuda"):
+        flip(model.conv.weight)
+        model.to(device)
+        flip(model.fc.weight)
+        model(torch.ones(1, 3, 8, 8, device=device))
+    assert guard.stats.repaired == 6 and not differences(model, kept)
+
+
+def test_a_fused_step_is_an_update(net, x):
+    bitmend.protect(net)
+    net.fc.bias.grad = torch.ones_like(net.fc.bias)
+    torch.optim.Adam([net.fc.bias], fused=True).step()
+    with pytest.raises(bitmend.WeightsChanged, match=r"fc\.bias"):
         net(x)
-    assert not caught.value.retryable
 
 
+def test_a_flip_during_the_forward_never_reaches_an_answer(net, x):
+    expected, strikes = net(x), []
+
+    def strike(module, inputs):
+        if strikes:
+            flip(module.weight, strikes.pop())
+
+    net.fc.register_forward_pre_hook(strike)
+    # A weight whose input is not zero.
+    index = int(net.forward_features(x)[0].argmax())
+    with bitmend.protect(net, recheck=False):
+        strikes.append(index)
+        assert not torch.equal(net(x), expected) and torch.equal(net(x), expected)
+    with bitmend.protect(net):
+        strikes.append(index)
+        with pytest.raises(bitmend.IntegrityError) as caught:
+            net(x)
+        assert caught.value.retryable and torch.equal(net(x), expected)
+    with bitmend.protect(net, recheck=True) as guard:
+        strikes.append(index)
+        assert torch.equal(net(x), expected) and guard.stats.repaired == 1
+
+
+class Flattening(nn.Linear):
+    """Moves its weights into one new block in each forward, as `flatten_parameters` does."""
+
+    def forward(self, x):
+        block, start = torch.cat([self.weight.flatten(), self.bias]), 0
+        for parameter in self.parameters():
+            parameter.set_(block.untyped_storage(), start, parameter.shape)
+            start += parameter.numel()
+        return super().forward(x)
+
+
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        self.flatten_parameters()
+        return super().forward(x)[0]
+
+
+@pytest.mark.parametrize("kind", [Flattening, pytest.param(Recurrent, marks=real_gpu("cuDNN"))])
+def test_a_move_with_equal_bytes_is_no_change(kind):
+    model, x = kind(16, 16).eval().cuda(), torch.ones(3, 16).cuda()
+    expected, weight = model(x), next(model.parameters())
+    flip(weight)
+    assert not torch.equal(model(x), expected)
+    flip(weight)
+    guard = bitmend.protect(model)
+    with ThreadPoolExecutor(1) as pool:
+        # A second thread is alive, and might have been the one that moved them.
+        pool.submit(int).result()
+        for repairs in range(3):
+            assert torch.equal(model(x), expected) and guard.stats.repaired == repairs
+            flip(weight)
+
+
+def test_inject(net, x):
+    expected, kept = net(x), snapshot(net)
+    with bitmend.inject(net, "flips=20", seed=1) as injection:
+        assert set(differences(net, kept)) == {change.tensor for change in injection.changes}
+    assert not differences(net, kept)
+    guard = bitmend.protect(net)
+    injection = bitmend.inject(net, "ber=1e-5", seed=1)
+    assert torch.equal(net(x), expected) and guard.stats.repaired == len(injection.changes)
+
+
+@real_gpu("autocast for CUDA")
+def test_no_cast_of_a_damaged_weight_outlives_the_repair(net, x):
+    bitmend.protect(net)
+    with torch.autocast("cuda", torch.float16):
+        expected = net(x)
+        torch.clear_autocast_cache()
+        flip(net.conv.weight)
+        net.conv(x)
+        assert torch.equal(net(x), expected)
+
+
+@real_gpu("compiler for its tensors")
+def test_torch_compile(net, x):
+    guard, run = bitmend.protect(net), torch.compile(net, backend="aot_eager")
+    expected = run(x)
+    flip(net.fc.weight)
+    assert torch.equal(run(x), expected) and guard.stats.repaired == 1
+
+
+@real_gpu("caching allocator")
 def test_the_parity_works_when_torchs_cache_holds_the_whole_device(net, x):
     kept, guard = snapshot(net), bitmend.protect(net)
     wipe(net.fc.weight)
@@ -371,6 +259,7 @@ def test_the_parity_rebuilds_several_tiles_and_a_large_injection_is_undone(net):
     assert guard.scan().repaired == 16_384 and not differences(net, kept)
 
 
+@real_gpu("child processes")
 def test_the_toolkits_stub_is_passed_over(tmp_path, monkeypatch):
     stub = "int cuInit(unsigned flags) { return 34; }"
     build = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / "libcuda.so"]
@@ -383,6 +272,7 @@ def test_the_toolkits_stub_is_passed_over(tmp_path, monkeypatch):
     assert python(program) == "True\n"
 
 
+@real_gpu("child processes")
 def test_memory_of_another_context_is_refused():
     program = """
         import ctypes
@@ -421,6 +311,7 @@ class Split(nn.Module):
 @pytest.mark.parametrize(
     "devices", [("cpu", "cuda:0"), pytest.param(("cuda:1", "cpu", "cuda:0"), marks=two_gpus)]
 )
+@real_gpu("second kind of memory")
 def test_parameters_on_several_devices(devices):
     model, x = Split(devices), torch.ones(2, 64)
     expected, kept, guard = model(x), snapshot(model), bitmend.protect(model)
@@ -433,6 +324,7 @@ def test_parameters_on_several_devices(devices):
 
 @pytest.mark.parametrize("protected", ["wrapper", "model"])
 @pytest.mark.parametrize("devices", [[0], pytest.param([0, 1], marks=two_gpus)], ids=str)
+@real_gpu("scatter or gather")
 def test_data_parallel_scans_the_originals_once(net, x, devices, protected):
     wrapper = nn.DataParallel(net, devices)
     expected = wrapper(x)

@@ -55,11 +55,7 @@ struct CUstream_st {
     uint64_t queued = 0, done = 0;
     std::unique_ptr<CUgraph_st> capture{};
 
-    void push(Work work) {
-        if (capture) return capture->nodes.push_back([work](CUstream on) { on->push(work); });
-        queue.push_back(std::move(work));
-        ++queued;
-    }
+    void push(Work work);
 };
 
 struct CUevent_st {

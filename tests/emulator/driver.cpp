@@ -82,6 +82,10 @@ bool inside(const std::map<uint64_t, size_t>& blocks, uint64_t address, size_t l
     return block != blocks.begin() && (--block, address + len <= block->first + block->second);
 }
 
+bool on_device(const CUctx_st* device, uint64_t address, size_t len) {
+    return !device_bit || inside(device->memory, address, len);
+}
+
 char* on_host(CUdeviceptr address) { return at<char>(address); }
 
 void* allocate(std::map<uint64_t, size_t>& blocks, size_t len, uint64_t bit) {
@@ -94,7 +98,7 @@ void* allocate(std::map<uint64_t, size_t>& blocks, size_t len, uint64_t bit) {
 bool release(std::map<uint64_t, size_t>& blocks, uint64_t address) {
     const auto block = blocks.find(address);
     if (block == blocks.end()) return false;
-    void* start = reinterpret_cast<void*>(address & ~DEVICE_BIT);
+    void* start = reinterpret_cast<void*>(address & ~device_bit);
     explicit_bzero(start, block->second);
     std::free(start);
     blocks.erase(block);
@@ -247,9 +251,9 @@ CUresult cuMemAlloc_v2(CUdeviceptr* address, size_t len) {
     UNSAFE_CALL();
     REQUIRE(len > 0, INVALID_VALUE);
     REQUIRE(!current()->full, OUT_OF_MEMORY);
-    void* start = allocate(current()->memory, len, DEVICE_BIT);
+    void* start = allocate(current()->memory, len, device_bit);
     REQUIRE(start, OUT_OF_MEMORY);
-    ANSWER(address, uint64_t(start) | DEVICE_BIT);
+    ANSWER(address, uint64_t(start) | device_bit);
 }
 
 CUresult cuMemFree_v2(CUdeviceptr address) {
@@ -269,7 +273,7 @@ CUresult cuMemHostAlloc(void** start, size_t len, unsigned flags) {
 CUresult cuMemHostGetDevicePointer_v2(CUdeviceptr* address, void* start, unsigned flags) {
     CALL(true);
     REQUIRE(flags == 0 && inside(current()->pinned, uint64_t(start), 1), INVALID_VALUE);
-    ANSWER(address, uint64_t(start) | DEVICE_BIT);
+    ANSWER(address, uint64_t(start) | device_bit);
 }
 
 CUresult cuMemFreeHost(void* start) {
@@ -281,20 +285,20 @@ CUresult cuMemFreeHost(void* start) {
 CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr address) {
     CALL(attribute == CU_POINTER_ATTRIBUTE_DEVICE_POINTER);
     if (attribute == CU_POINTER_ATTRIBUTE_DEVICE_POINTER) {
-        REQUIRE(inside(current()->memory, address, 1), INVALID_VALUE);
+        REQUIRE(on_device(current(), address, 1), INVALID_VALUE);
         REQUIRE(!inside(current()->foreign, address, 1), INVALID_VALUE);
         ANSWER(static_cast<CUdeviceptr*>(value), address);
     }
     REQUIRE(attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, INVALID_VALUE);
     for (const CUctx_st& device : driver.devices) {
-        if (inside(device.memory, address, 1)) ANSWER(static_cast<int*>(value), device.ordinal);
+        if (on_device(&device, address, 1)) ANSWER(static_cast<int*>(value), device.ordinal);
     }
     return CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr target, unsigned char byte, size_t len, CUstream stream) {
     CALL_ON(stream);
-    REQUIRE(inside(current()->memory, target, len), INVALID_VALUE);
+    REQUIRE(on_device(current(), target, len), INVALID_VALUE);
     stream->push({[=] { std::memset(on_host(target), byte, len); }});
     return CUDA_SUCCESS;
 }
@@ -302,7 +306,7 @@ CUresult cuMemsetD8Async(CUdeviceptr target, unsigned char byte, size_t len, CUs
 // The source is staged at once, as pageable memory is.
 CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr target, const void* source, size_t len, CUstream stream) {
     CALL_ON(stream);
-    REQUIRE(inside(current()->memory, target, len), INVALID_VALUE);
+    REQUIRE(on_device(current(), target, len), INVALID_VALUE);
     std::string staged(static_cast<const char*>(source), len);
     stream->push(
         {[target, staged = std::move(staged)] { staged.copy(on_host(target), staged.size()); }});
@@ -312,7 +316,7 @@ CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr target, const void* source, size_t len
 // A copy to pageable memory has to wait for the stream, and a trace shows that.
 CUresult cuMemcpyDtoHAsync_v2(void* target, CUdeviceptr source, size_t len, CUstream stream) {
     CALL_ON(stream);
-    REQUIRE(inside(current()->memory, source, len), INVALID_VALUE);
+    REQUIRE(on_device(current(), source, len), INVALID_VALUE);
     const bool pageable = !inside(current()->pinned, uint64_t(target), len);
     REQUIRE(!ruin_captures([&](auto& other) { return pageable && &other == stream; }),
             STREAM_CAPTURE_UNSUPPORTED);
@@ -324,7 +328,7 @@ CUresult cuMemcpyDtoHAsync_v2(void* target, CUdeviceptr source, size_t len, CUst
 
 CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr target, CUdeviceptr source, size_t len, CUstream stream) {
     CALL_ON(stream);
-    REQUIRE(inside(current()->memory, target, len) && inside(current()->memory, source, len),
+    REQUIRE(on_device(current(), target, len) && on_device(current(), source, len),
             INVALID_VALUE);
     stream->push({[=] { std::memcpy(on_host(target), on_host(source), len); }});
     return CUDA_SUCCESS;

@@ -69,5 +69,21 @@ size_t emulator_resources(size_t ordinal) {
     return device.memory.size() + device.pinned.size() + device.events;
 }
 
+// For an engine that computes on the CPU and passes for one on a GPU: from now on all host memory
+// is the first device's, and streams run their work at once. Call it before anything is allocated.
+void emulator_use_host_memory() { device_bit = 0; }
+
+// With these two, such an engine replays its own operations between the nodes of a graph.
+size_t emulator_captured_nodes(CUstream stream) {
+    std::lock_guard lock(driver.mutex);
+    return stream->capture->nodes.size();
+}
+
+void emulator_launch_nodes(CUgraph graph, CUstream stream, size_t first, size_t end) {
+    std::lock_guard lock(driver.mutex);
+    if (!stream) stream = &driver.devices.front().streams.front();
+    for (size_t i = first; i < end; ++i) graph->nodes.at(i)(stream);
+}
+
 }  // extern "C"
 #pragma GCC visibility pop

@@ -132,3 +132,11 @@ void interleave(CUcontext device, uint64_t seed) {
 }
 
 }  // namespace emulator
+
+void CUstream_st::push(Work work) {
+    if (capture) return capture->nodes.push_back([work](CUstream on) { on->push(work); });
+    queue.push_back(std::move(work));
+    ++queued;
+    // The host uses such memory without waiting for any stream.
+    if (!emulator::device_bit) emulator::run_to(this, queued);
+}

@@ -10,8 +10,9 @@
 
 namespace emulator {
 
-// Device addresses are host addresses with this bit set. No host code can follow one.
-constexpr uint64_t DEVICE_BIT = 1ull << 62;
+// Device addresses are host addresses with this bit set, so that no host code can follow one. It is
+// zero once `emulator_use_host_memory` has been called.
+inline uint64_t device_bit = 1ull << 62;
 constexpr unsigned BLOCK_THREADS = 256, WARP_THREADS = 32;
 
 // The sanitizer watches the bounds of static arrays, and not of those that each thread has.
@@ -60,9 +61,9 @@ struct alignas(16) uint4 {
 
 template <class T>
 T* at(unsigned long long address) {
-    if (!(address & emulator::DEVICE_BIT)) emulator::fail("a kernel used a host address");
+    if (~address & emulator::device_bit) emulator::fail("a kernel used a host address");
     if (address % alignof(T)) emulator::fail("a kernel used a misaligned address");
-    return reinterpret_cast<T*>(address ^ emulator::DEVICE_BIT);
+    return reinterpret_cast<T*>(address ^ emulator::device_bit);
 }
 
 inline void __threadfence() { emulator::step(); }
