@@ -8,6 +8,8 @@
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../tests/backends/cuda/rig.rs"]
 mod rig;
+#[path = "../tests/tools/mod.rs"]
+mod tools;
 
 use std::ptr::with_exposed_provenance_mut;
 use std::time::Instant;
@@ -135,13 +137,13 @@ fn kernels(counts: &[usize], rounds: usize, flush_bytes: usize) -> Value {
 }
 
 /// What `Guarded` adds to ResNet-50's forward. Plain and guarded take turns.
-fn forwards(device: tch::Device, batch: i64, rounds: usize) -> Value {
+fn forwards(config: Config, device: tch::Device, batch: i64, rounds: usize) -> Value {
     let build = || {
         let store = VarStore::new(device);
         (resnet50(&store.root(), 1000), store)
     };
     let ((plain, _store), (net, store)) = (build(), build());
-    let guarded = Guarded::new(net, store, Config::default()).unwrap();
+    let guarded = Guarded::new(net, store, config).unwrap();
     let images = tch::Tensor::randn([batch, 3, 224, 224], (tch::Kind::Float, device));
     // Reading one logit waits for the device.
     let run = |forward: &dyn Fn() -> tch::Tensor| timed(|| forward().double_value(&[0, 0]));
@@ -168,11 +170,11 @@ fn main() {
     };
     let summary = internals::cuda_summary();
     let Some(device) = summary.devices.first() else {
-        return eprintln!("SKIPPED: {}", summary.problem.unwrap_or("no CUDA device".into()));
+        return tools::skip(&summary.problem.unwrap_or("there is no CUDA device".into()));
     };
     let figures = if device.emulated {
         kernels(&[30_000, 64, 20_000], 1, 1 << 16);
-        forwards(tch::Device::Cpu, 1, 1);
+        forwards(Config::default(), tch::Device::Cpu, 1, 1);
         Value::Null
     } else {
         let store = VarStore::new(tch::Device::Cpu);
@@ -183,7 +185,10 @@ fn main() {
         let mut figures = kernels(&counts, 51, 256 << 20);
         // Should the forwards fail, these are not lost.
         eprintln!("{figures}");
-        figures["tch_forward_batch_8"] = forwards(tch::Device::Cuda(0), 8, 300);
+        let one_scan = Config::default().recheck(false);
+        for (name, config) in [("default", Config::default()), ("recheck=false", one_scan)] {
+            figures["tch_forward_batch_8"][name] = forwards(config, tch::Device::Cuda(0), 8, 300);
+        }
         figures
     };
     let document =

@@ -16,4 +16,6 @@ mod scenario;
 mod service;
 mod support;
 mod tables;
+#[path = "../tools/mod.rs"]
+mod tools;
 mod zscore;

@@ -21,6 +21,8 @@ mod onnx;
 mod pipelines;
 mod python;
 mod report;
+#[path = "../tools/mod.rs"]
+mod tools;
 
 use std::ffi::OsStr;
 use std::process::{Command, Stdio};

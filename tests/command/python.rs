@@ -1,6 +1,5 @@
 //! Python, for the tests that need torch's or Pillow's own answer.
 
-use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 
@@ -9,9 +8,7 @@ use std::process::Command;
 #[must_use]
 pub fn run(script: &str, folder: &Path) -> bool {
     let Some(python) = std::env::var_os("BITMEND_TEST_PYTHON") else {
-        let test = std::thread::current().name().unwrap_or_default().to_owned();
-        // Unlike `eprintln!`, this is not hidden by the test harness.
-        let _ = writeln!(std::io::stderr(), "SKIPPED {test}: BITMEND_TEST_PYTHON is not set");
+        crate::tools::skip("BITMEND_TEST_PYTHON is not set");
         return false;
     };
     let output = Command::new(python).args(["-c", script]).arg(folder).output().unwrap();

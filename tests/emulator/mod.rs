@@ -1,6 +1,5 @@
 //! Builds the driver's test double, for the tests that need it.
 
-use std::io::Write;
 use std::process::Command;
 
 /// What `build` exits with when this machine cannot build it.
@@ -17,11 +16,6 @@ pub fn folder() -> Option<&'static str> {
             return Some(folder);
         }
     }
-    say("CUDA is SKIPPED: its emulator needs Linux and a C++ compiler");
+    crate::tools::skip("the emulator of CUDA needs Linux and a C++ compiler");
     None
-}
-
-/// Written directly, since the test harness hides what passing tests print.
-pub fn say(line: &str) {
-    std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
 }

@@ -10,5 +10,7 @@ mod real;
 #[path = "../scenario/mod.rs"]
 mod scenario;
 mod scenarios;
+#[path = "../tools/mod.rs"]
+mod tools;
 mod updates;
 mod zscore;

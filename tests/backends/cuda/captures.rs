@@ -4,7 +4,7 @@ use bitmend::{Config, Guard, Policy, Statistics, internals};
 use cudarc::driver::sys::CUstreamCaptureMode::*;
 
 use super::rig::Gpu;
-use super::{capture, forward, own_device, own_double};
+use super::{capture, forward, own_device};
 use crate::support::{Memory, Model, Target, integrity};
 
 /// Calls `prepare`, and then `work` in the middle of a capture, which panics if it is ruined: on
@@ -27,25 +27,6 @@ fn during_captures<T: Send>(
                 }
             });
         }
-    }
-}
-
-#[test]
-fn the_double_ruins_a_capture_when_another_thread_waits_for_the_device() {
-    let Some((target, gpu, _)) = own_double() else { return };
-    let memory = Memory::new(target, &[0; 4]);
-    let wait = || {
-        // SAFETY: the memory is alive.
-        unsafe { internals::read(target.device, memory.start()..memory.start() + 4) }
-    };
-    for mode in [CU_STREAM_CAPTURE_MODE_GLOBAL, CU_STREAM_CAPTURE_MODE_RELAXED] {
-        let mut waited = None;
-        let captured = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-            let elsewhere = || waited = std::thread::scope(|s| s.spawn(wait).join().ok());
-            gpu.stream().capture_in(mode, elsewhere)
-        }));
-        assert!(waited.unwrap().unwrap_err().to_string().contains("error 900"));
-        assert!(captured.is_err());
     }
 }
 

@@ -5,7 +5,7 @@ use bitmend::{
 };
 
 use super::rig::library;
-use super::{forward, own_device, own_double};
+use super::{forward, own_device};
 use crate::support::{Memory, Model, REFERENCE, TILE, Tensor, integrity, noise};
 
 #[test]
@@ -251,43 +251,6 @@ fn the_remaining_kernels_find_a_suspect_and_read_all_bytes() {
     });
     assert!(seen[0].0.contains_key("t0"));
     assert_eq!(seen[0], seen[1]);
-}
-
-#[test]
-fn a_scan_does_not_wait_for_another_streams_backlog() {
-    let Some((target, gpu, _)) = own_double() else { return };
-    let (model, [busy, free]) = (Model::f32(target, &[5000]), [(); 2].map(|()| gpu.stream()));
-    let guard = model.guard(Config::default());
-    let marker = Memory::new(target, &[0; 4]);
-    model.inject("flips=12", 2).unwrap();
-    busy.fill(marker.start(), 1, 4);
-    let behind = guard.begin(&[busy.stream()]).unwrap();
-    assert_eq!(forward(&guard, free.stream()).unwrap().repaired, 12);
-    assert!(guard.poll().unwrap().clean && !busy.is_idle());
-    assert!(guard.finish(behind).unwrap().clean && model.is_intact());
-}
-
-#[test]
-fn memory_of_another_context_on_the_device_is_refused() {
-    let Some((target, gpu, double)) = own_double() else { return };
-    let model = Model::f32(target, &[100]);
-    double.disown(gpu.ordinal, model.memory.start());
-    let error = model.try_guard(Config::default()).unwrap_err().to_string();
-    assert!(error.starts_with("t0 ") && error.contains("primary context"), "{error}");
-    let error = model.inject("flips=1", 0).unwrap_err().to_string();
-    assert!(error.contains("primary context") && model.is_intact(), "{error}");
-}
-
-#[test]
-fn the_toolkits_stub_is_passed_over() {
-    let Some((target, ..)) = own_double() else { return };
-    // SAFETY: that is the function's signature, in the stub that lies beside the double.
-    let code = unsafe {
-        let stub = libloading::Library::new("libcuda.so").unwrap();
-        stub.get::<unsafe extern "C" fn(u32) -> u32>("cuInit").unwrap()(0)
-    };
-    assert_eq!(code, 34, "the first name that a search would try is the stub's");
-    assert!(Model::f32(target, &[10]).guard(Config::default()).scan(true).unwrap().clean);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use bitmend::{Config, Guard, Policy, Statistics, internals};
 
-use super::{capture, forward, own_device, own_double};
+use super::{capture, forward, own_device};
 use crate::support::{Memory, Model, TILE, integrity, noise};
 
 #[test]
@@ -27,19 +27,6 @@ fn a_replay_repairs_ahead_of_its_forward_and_poll_reports_it() {
             assert!(output.read() == model.kept && guard.poll().unwrap().clean);
         }
     }
-}
-
-#[test]
-fn a_capture_holds_only_the_launches_and_an_event() {
-    let Some((target, gpu, double)) = own_double() else { return };
-    let (lane, model) = (gpu.stream(), Model::f32(target, &[100]));
-    let guard = model.guard(Config::default());
-    lane.capture(|| {
-        let (_, calls) = double.trace(|| forward(&guard, lane.stream()).unwrap());
-        let nodes =
-            calls.iter().filter(|call| !call.contains("Captur") && !call.contains("Object"));
-        assert!(nodes.eq(["cuLaunchKernel"; 3].iter().chain(&["cuGraphAddEventRecordNode"])));
-    });
 }
 
 #[test]
@@ -172,22 +159,6 @@ fn damage_to_the_control_block_is_outvoted_or_reported() {
 }
 
 #[test]
-fn a_guard_that_cannot_wait_for_its_replays_still_disables_them() {
-    let Some((target, gpu, double)) = own_double() else { return };
-    let (lane, model) = (gpu.stream(), Model::f32(target, &[100]));
-    for n in 1..10 {
-        let guard = model.guard(Config::default());
-        let graph = capture(&guard, lane);
-        graph.replay();
-        double.failing(n, || guard.detach());
-        model.memory.flip(0);
-        graph.replay();
-        assert!(!model.is_intact());
-        model.memory.flip(0);
-    }
-}
-
-#[test]
 fn live_statistics_refuse_a_capture_without_ruining_it() {
     let Some((target, gpu)) = own_device() else { return };
     let (lane, model) = (gpu.stream(), Model::f32(target, &[100]));
@@ -214,40 +185,6 @@ fn a_graph_scans_every_tile_whatever_the_fraction_and_refuses_recheck() {
     let (guard, mut refusal) = (model.guard(Config::default().recheck(true)), None);
     lane.capture(|| refusal = guard.begin(&[lane.stream()]).err());
     assert!(refusal.unwrap().to_string().starts_with("recheck cannot be captured"));
-}
-
-#[test]
-fn poll_waits_for_the_scan_of_each_graph_and_for_nothing_else() {
-    let Some((target, gpu, _)) = own_double() else { return };
-    let (lanes, model) = ([(); 2].map(|()| gpu.stream()), Model::f32(target, &[1000]));
-    let guard = model.guard(Config::default());
-    let graphs = lanes.map(|lane| capture(&guard, lane));
-    for (graph, lane) in graphs.iter().zip(lanes) {
-        model.memory.flip(9);
-        graph.replay();
-        lane.fill(model.memory.start(), 0, 0);
-        assert!(guard.poll().unwrap().repaired == 1 && !lane.is_idle());
-    }
-    // A graph may be destroyed while its last launch is still queued.
-    model.memory.flip(9);
-    graphs[0].replay();
-    drop(graphs);
-    assert_eq!(guard.poll().unwrap().repaired, 1);
-}
-
-#[test]
-fn capturing_again_and_again_takes_no_more_memory_and_no_more_waits() {
-    let Some((target, gpu, double)) = own_double() else { return };
-    let (lane, model) = (gpu.stream(), Model::f32(target, &[10]));
-    let guard = model.guard(Config::default().policy(Policy::ZScore));
-    let costs = [(); 40].map(|()| {
-        let graph = capture(&guard, lane);
-        graph.replay();
-        let calls = double.trace(|| guard.poll().unwrap()).1;
-        assert!(model.is_intact());
-        (double.resources(gpu.ordinal), calls.len())
-    });
-    assert_eq!(costs, [costs[0]; 40]);
 }
 
 #[test]

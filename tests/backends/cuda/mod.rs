@@ -5,11 +5,10 @@
 //! `--test-threads=1`, since one test's wait for the device would ruin another's capture.
 
 mod captures;
-mod costs;
 mod double;
+mod emulated;
 mod forward;
 mod graphs;
-mod races;
 pub mod rig;
 
 use std::sync::OnceLock;
@@ -18,8 +17,9 @@ use bitmend::{Device, Guard, Report, Result, Stream};
 
 use self::double::Double;
 use self::rig::{Gpu, Graph, Lane};
-use crate::emulator::{self, say};
+use crate::emulator;
 use crate::support::{REFERENCE, Target};
+use crate::tools::say;
 
 pub fn is_the_only_target() -> bool {
     std::env::var_os("BITMEND_TEST_CUDA").is_some()
@@ -48,16 +48,6 @@ fn own_device() -> Option<(Target, Gpu)> {
     let target = target()?;
     let ordinal = Double::find().map_or(0, Double::add_device);
     Some((Target { device: Device::Cuda(ordinal), ..target }, Gpu::open(ordinal)))
-}
-
-/// [`own_device`], for tests that need the double's hooks.
-fn own_double() -> Option<(Target, Gpu, Double)> {
-    let (target, gpu) = own_device()?;
-    let double = Double::find();
-    if double.is_none() {
-        say("SKIPPED: this test needs the driver's test double");
-    }
-    Some((target, gpu, double?))
 }
 
 fn forward(guard: &Guard, stream: Stream) -> Result<Report> {

@@ -107,7 +107,6 @@ impl Lane {
     }
 
     /// The seconds that the device spends on what `work` queues.
-    #[allow(dead_code, reason = "only benchmarks read clocks")]
     pub fn time(self, work: impl FnOnce()) -> f64 {
         let (mut start, mut end, mut milliseconds) = (null_mut(), null_mut(), 0.0);
         driver!(self.gpu, cuEventCreate(&mut start, 0), cuEventCreate(&mut end, 0));

@@ -5,7 +5,8 @@ use std::cell::Cell;
 
 use bitmend::{Config, Error, OnFailure, Policy, Result, Statistics};
 
-use super::{forward, own_double};
+use super::own_double;
+use crate::cuda::forward;
 use crate::support::{Model, TILE, integrity, noise};
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });

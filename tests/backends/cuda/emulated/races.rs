@@ -4,10 +4,10 @@
 
 use bitmend::{Config, Guard, OnFailure, Policy, Report, Result};
 
-use super::double::Double;
-use super::rig::{Gpu, Graph, Lane};
-use super::{forward, own_double};
-use crate::emulator::say;
+use super::own_double;
+use crate::cuda::double::Double;
+use crate::cuda::forward;
+use crate::cuda::rig::{Gpu, Graph, Lane};
 use crate::support::{Memory, Model, TILE, Target, noise};
 
 const SEEDS: u64 = 60;
@@ -15,10 +15,8 @@ const SEEDS: u64 = 60;
 fn interleaving_double() -> Option<(Target, Gpu, Double)> {
     let (target, gpu, double) = own_double()?;
     let able = double.interleave(gpu.ordinal, 0);
-    if !able {
-        say("SKIPPED: under AddressSanitizer the test double does not interleave");
-    }
-    able.then_some((target, gpu, double))
+    assert!(able, "under AddressSanitizer the double does not interleave; pass `--skip races`");
+    Some((target, gpu, double))
 }
 
 /// A stream on which forwards run, eagerly or as a graph.
