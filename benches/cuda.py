@@ -16,6 +16,12 @@ from compare import replayer, timed
 
 import bitmend
 
+VARIANTS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "recheck=False": {"recheck": False},
+    "policy=zscore": {"policy": "zscore"},
+}
+
 
 def at_most(measured: float, target: float) -> dict[str, Any]:
     ratio = measured / target
@@ -34,11 +40,13 @@ def compare(
 
 
 @torch.no_grad()
-def measure(policy: Any, device: torch.device, batch: int, rounds: int) -> dict[str, Any]:
+def measure(
+    options: dict[str, Any], device: torch.device, batch: int, rounds: int
+) -> dict[str, Any]:
     plain = torchvision.models.resnet50().eval().to(device)
     model = copy.deepcopy(plain)
     images = torch.randn(batch, 3, 224, 224, device=device)
-    with bitmend.protect(model, policy=policy) as guard:
+    with bitmend.protect(model, **options) as guard:
         seals = [timed(guard.reseal, device) for _ in range(min(rounds, 7))]
         figures = {
             "seal_ms": at_most(statistics.median(seals), 100),
@@ -63,8 +71,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=200)
     args = parser.parse_args()
     figures = {
-        policy: measure(policy, args.device, args.batch, args.rounds)
-        for policy in ["exact", "zscore"]
+        name: measure(options, args.device, args.batch, args.rounds)
+        for name, options in VARIANTS.items()
     }
     name = torch.cuda.get_device_name(args.device) if args.device.type == "cuda" else "cpu"
     print(json.dumps({"device": name, "batch": args.batch, "figures": figures}, indent=2))

@@ -31,10 +31,14 @@ RACECHECK_TESTS = [
     "cuda::forward::the_remaining_kernels",
 ]
 MEMCHECK_TESTS = ["cuda::forward", "equivalence::under_exact", "regions::"]
+# These need the driver's test double, and fail on a GPU.
+EMULATED_TESTS = "cuda::emulated"
 # These tests are steps of their own: the first needs Triton and a C compiler, and takes long.
 COMPILED, GRAPHED = "test_reduce_overhead", "test_a_graphed_callable"
 # What depends on where torch's memory comes from.
-ALLOCATOR_TESTS = "flip_is_repaired or wiped_run or inject or captured or between_devices"
+ALLOCATOR_TESTS = (
+    "flip_is_repaired or wiped_run or inject or captured or equal_bytes or between_devices"
+)
 MAKE_INPUTS = """
 import json, numpy, PIL.Image, safetensors.torch, torch, torchvision
 torch.manual_seed(0)
@@ -57,8 +61,9 @@ class Skipped(Exception):
 class Check:
     """The steps, and what they share."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.deadline, self.emulated = folder, 0.0, False
+    def __init__(self, folder: Path, weights: Path | None, photos: Path | None) -> None:
+        self.folder, self.weights, self.photos = folder, weights, photos
+        self.deadline, self.emulated, self.gpus = 0.0, False, 0
         with zipfile.ZipFile(next(HERE.glob("*.whl"))) as wheel:
             wheel.extractall(folder / "site")
         torch = importlib.util.find_spec("torch")
@@ -70,13 +75,14 @@ class Check:
             "LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries)),
             "PYTHONPATH": str(folder / "site"),
             "BITMEND_TEST_CUDA": "1",
+            "CI": "true",
             "HF_HUB_OFFLINE": "1",
             "RUST_BACKTRACE": "1",
         }
 
     @property
     def torch_device(self) -> str:
-        """torch cannot use the test double, so a rehearsal takes its steps on the CPU."""
+        """torch cannot compute on the test double, so a rehearsal uses the CPU."""
         return "cpu" if self.emulated else "cuda"
 
     def run(self, *command: str | Path, **variables: str) -> str:
@@ -105,6 +111,7 @@ class Check:
         findings = json.loads(self.run(BITMEND, "doctor", "--json"))
         devices = findings["cuda"]["devices"]
         self.emulated = any(device["emulated"] for device in devices)
+        self.gpus = len(devices)
         if not (devices and devices[0]["self_test_passed"]):
             raise Failed(json.dumps(findings["cuda"]))
         return findings
@@ -117,21 +124,26 @@ class Check:
         result = json.loads(self.run(sys.executable, HERE / "bench.py", *small))
         return result | {"figures": None} if self.emulated else result
 
-    def comparison(self) -> Any:
-        """Beside every alternative, eager and under CUDA graphs; and the Rust path."""
-        self.run(sys.executable, "-c", MAKE_INPUTS)
+    @property
+    def comparison_options(self) -> list[str]:
         size = ["--batch=1", "--rounds=1"] if self.emulated else ["--rounds=100"]
-        common = ["--json", f"--device={self.torch_device}", *size]
-        script = [sys.executable, HERE / "compare.py", "--random-weights", "--flips=0", *common]
-        runs = {"tch": self.run(BITMEND, "bench", "--weights=model.safetensors", *common)}
-        runs["eager"] = self.run(*script, *["--without=compiled"] * self.emulated)
-        if self.emulated:
-            return dict.fromkeys(runs)
-        runs["graphs"] = self.run(*script, "--graphs")
-        return {name: json.loads(output) for name, output in runs.items()}
+        return ["--json", f"--device={self.torch_device}", *size]
+
+    def compare_tch(self) -> Any:
+        self.run(sys.executable, "-c", MAKE_INPUTS)
+        output = self.run(BITMEND, "bench", "--weights=model.safetensors", *self.comparison_options)
+        return None if self.emulated else json.loads(output)
+
+    def compare(self, *options: str) -> Any:
+        """Beside the alternatives, in the same run."""
+        if self.emulated and options != ("--without=compiled",):
+            raise Skipped("CUDA graphs and compiled kernels need a GPU")
+        script = [sys.executable, HERE / "compare.py", "--random-weights", "--flips=0"]
+        output = self.run(*script, *self.comparison_options, *options)
+        return None if self.emulated else json.loads(output)
 
     def suite(self, *filters: str, under: tuple[str, ...] = ()) -> Any:
-        output = self.run(*under, SUITE, "--test-threads=1", *filters)
+        output = self.run(*under, SUITE, "--test-threads=1", f"--skip={EMULATED_TESTS}", *filters)
         for name in filters:
             if f"test {name}" not in output:
                 raise Failed(f"no test is named {name}")
@@ -149,14 +161,20 @@ class Check:
         options = ("--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no")
         return self.suite(*tests, under=(sanitizer, *options))
 
-    def python_tests(self, selection: str, **variables: str) -> Any:
-        """pytest fails if the selection names no test."""
+    def python_tests(self, selection: str, marks: str = "not two_gpus", **variables: str) -> Any:
+        """pytest fails if the selection names no test. A step that skips any has not passed."""
         pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-        tests = HERE / "tests" / "test_cuda.py"
-        summary = self.run(*pytest, "-k", selection, tests, **variables).splitlines()[-1]
-        if "passed" not in summary:
-            raise Skipped(f"torch finds no GPU: {summary}")
-        return summary
+        options = ["-k", selection, "-m", marks, *["--emulate-cuda"] * self.emulated]
+        lines = self.run(*pytest, HERE / "tests", *options, **variables).splitlines()
+        if "skipped" in lines[-1]:
+            reasons = {line.split(": ", 1)[-1] for line in lines if line.startswith("SKIPPED")}
+            raise Skipped(f"{lines[-1]}: {', '.join(sorted(reasons))}")
+        return lines[-1]
+
+    def two_gpus(self) -> Any:
+        if self.gpus < 2:
+            raise Skipped("there is one GPU")
+        return self.python_tests("not test_ray", marks="two_gpus")
 
     def allocator(self, setting: str) -> Any:
         """torch chooses its allocator when it starts, so each needs a process of its own."""
@@ -180,6 +198,13 @@ class Check:
                 raise Failed(f"after {fault}: {run}, where {expected} was expected")
         return {"device": self.torch_device, "runs": runs}
 
+    def real_photos(self) -> Any:
+        if not (self.weights and self.photos):
+            raise Skipped("give --weights and --photos")
+        script = [sys.executable, HERE / "photos.py", self.weights.resolve(), self.photos.resolve()]
+        small = ["--device=cpu", "--batch=2", "--batches=2"] if self.emulated else []
+        return json.loads(self.run(*script, *small))
+
     def steps(self) -> dict[str, tuple[float, Callable[[], Any]]]:
         """Each with its share of the time. One that ends early leaves the rest to the next."""
         return {
@@ -194,9 +219,15 @@ class Check:
             "suite": (50, self.suite),
             "memcheck": (40, lambda: self.sanitize("memcheck", MEMCHECK_TESTS)),
             "racecheck": (40, lambda: self.sanitize("racecheck", RACECHECK_TESTS)),
-            # Last, since torch.compile may take minutes.
+            "two_gpus": (15, self.two_gpus),
+            "compare_tch": (25, self.compare_tch),
+            "compare_eager": (25, lambda: self.compare("--without=compiled")),
+            "compare_graphs": (25, lambda: self.compare("--without=compiled", "--graphs")),
+            # Late, since torch.compile may take minutes.
             "reduce_overhead": (60, lambda: self.python_tests(COMPILED)),
-            "comparison": (160, self.comparison),
+            "compare_compiled": (50, self.compare),
+            "compare_compiled_graphs": (40, lambda: self.compare("--graphs")),
+            "real_photos": (35, self.real_photos),
         }
 
 
@@ -205,12 +236,14 @@ def main() -> None:
     parser.add_argument("result", type=Path, help="the JSON file to write")
     parser.add_argument("--seconds", type=float, default=570, help="the limit for all steps")
     parser.add_argument("--only", nargs="+", metavar="STEP", help="run these, after `doctor`")
+    parser.add_argument("--weights", type=Path, help="a trained ResNet-50, as safetensors")
+    parser.add_argument("--photos", type=Path, help="a folder of photos for it to classify")
     args = parser.parse_args()
     built = {name: (HERE / name).read_text().strip() for name in ["commit", "profile"]}
     results: dict[str, Any] = {}
 
     with tempfile.TemporaryDirectory() as folder:
-        check = Check(Path(folder))
+        check = Check(Path(folder), args.weights, args.photos)
         steps = check.steps()
         if unknown := set(args.only or []) - steps.keys():
             parser.error(f"no step is named {min(unknown)}; use {', '.join(steps)}")
@@ -219,7 +252,8 @@ def main() -> None:
         check.deadline = time.monotonic()
         for name, (share, step) in steps.items():
             start = time.monotonic()
-            check.deadline += share * scale
+            # A step that overran takes nothing from the next.
+            check.deadline = max(check.deadline, start) + share * scale
             try:
                 status, detail = "passed", step()
             except Skipped as reason:
@@ -230,14 +264,18 @@ def main() -> None:
             results[name] = {"status": status, "seconds": seconds, "detail": detail}
             note = "" if status == "passed" else f": {detail[-1200:]}"
             print(f"{name} {status} in {seconds} s{note}", file=sys.stderr, flush=True)
-            statuses = [result["status"] for result in results.values()]
+            statuses = {name: result["status"] for name, result in results.items()}
+            if check.gpus < 2:
+                statuses.pop("two_gpus", None)
             # Only a whole run on a real device proves anything.
-            proved = not check.emulated and statuses == ["passed"] * len(check.steps())
+            needed = check.steps().keys() - ({"two_gpus"} if check.gpus < 2 else set())
+            proved = not check.emulated and statuses == dict.fromkeys(needed, "passed")
             document = {"emulated": check.emulated, "proved_on_gpu": proved, **built}
             args.result.write_text(json.dumps(document | {"steps": results}, indent=2) + "\n")
 
     print(f"Wrote {args.result}{'; the device was EMULATED' * check.emulated}", file=sys.stderr)
-    sys.exit("failed" in statuses or ("skipped" in statuses and not check.emulated))
+    allowed = {"passed", "skipped"} if check.emulated else {"passed"}
+    sys.exit(not allowed.issuperset(statuses.values()))
 
 
 if __name__ == "__main__":
