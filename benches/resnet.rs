@@ -26,7 +26,7 @@ fn forward(real: &Real) -> Duration {
 }
 
 fn bare_read(real: &Real) -> Duration {
-    let read = || internals::bare_read(internals::guard(&real.model));
+    let read = || internals::bare_read(&real.model);
     let expected = read();
     forward(real);
     let (time, sum) = timed(read);

@@ -152,7 +152,7 @@ fn main() {
     let interval = args.interval.map_or(4 * began.elapsed(), |ms| Duration::from_millis(ms.into()));
     let start = |weight: &real::Weight| weight.tensor.data_ptr().expose_provenance();
     let weights: Vec<_> = real.weights.iter().map(|w| start(w)..start(w) + w.kept.len()).collect();
-    let check_data = [internals::addresses(&internals::check_data(internals::guard(model))[0])];
+    let check_data = [internals::addresses(&internals::check_data(model)[0])];
     let (largest, weight) =
         weights.iter().zip(&real.weights).max_by_key(|(at, _)| at.len()).unwrap();
     let kept = &weight.kept;

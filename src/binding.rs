@@ -18,10 +18,7 @@ pub use crate::cli::overhead::{Plot, Samples};
 #[cfg(feature = "cli")]
 pub use crate::cli::terminal::progress;
 use crate::dtype::DType;
-pub use crate::guard::{Forward, News, Scope, Updating};
-pub use crate::log::Line;
 use crate::region::Region;
-pub use crate::runtime::Runtime;
 
 /// The part of an injection that lies in the tensors whose names `keep` accepts.
 pub fn part_of(injection: &Injection, keep: impl Fn(&str) -> bool) -> Injection {

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::fmt;
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -13,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::log::Line;
 use crate::region::Region;
 use crate::report::Event;
-use crate::runtime::Runtime;
+use crate::runtime::{Native, Runtime};
 
 /// Where lost weights are read from. A path converts to the first kind, and `true` to the second.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -55,7 +56,6 @@ macro_rules! backup_from_path {
 
 backup_from_path!(PathBuf, &PathBuf, &Path, String, &str);
 
-/// Loads a file as an engine does. The regions are dense, on the host, and live as long as the box.
 pub(crate) type Loader = Arc<dyn Fn(&Path) -> Result<(Vec<Region>, Box<dyn Any>)> + Send + Sync>;
 type EventHandler = Arc<dyn Fn(&Event) + Send + Sync>;
 type LineHandler = Arc<dyn Fn(&Line) + Send + Sync>;
@@ -73,7 +73,7 @@ pub struct Config {
     /// Takes the place of `tracing`, for a binding whose language has its own logging.
     pub(crate) on_line: Option<LineHandler>,
     pub(crate) scan_fraction: f64,
-    pub(crate) recheck: bool,
+    pub(crate) recheck: Option<bool>,
     pub(crate) scrub_rate: Option<f64>,
     pub(crate) seal: Option<PathBuf>,
     pub(crate) backup: Backup,
@@ -82,17 +82,18 @@ pub struct Config {
     pub(crate) runtime: Option<Arc<dyn Runtime>>,
     /// Tensors that the adapter knows to be in no checkpoint, and so in no seal.
     pub(crate) unsaved: Vec<String>,
-    /// Set by an adapter whose engine rearranges the weights: how to load a backup's file.
     pub(crate) backup_loader: Option<Loader>,
-    /// Set by an adapter whose tensors share their pages with nothing, so that any can be retired.
+    pub(crate) lazy_backup: bool,
     pub(crate) owns_pages: bool,
-    /// Set by the protocol, for which the guard tells unrecorded updates from faults.
-    pub(crate) sees_updates: bool,
+    pub(crate) threads: Option<NonZeroUsize>,
+    pub(crate) advice: Option<Arc<str>>,
     include: Vec<WildMatch>,
     exclude: Vec<WildMatch>,
     /// Tests pin the back end and the keys, to compare back ends bit for bit.
     pub(crate) engine: Option<Engine>,
     pub(crate) seed: Option<u64>,
+    /// Tests run the scrubber's rounds themselves.
+    pub(crate) is_scrubbed_by_hand: bool,
 }
 
 impl Default for Config {
@@ -106,7 +107,7 @@ impl Default for Config {
             on_event: None,
             on_line: None,
             scan_fraction: 1.0,
-            recheck: false,
+            recheck: None,
             scrub_rate: None,
             seal: None,
             backup: Backup::None,
@@ -116,7 +117,10 @@ impl Default for Config {
             unsaved: Vec::new(),
             backup_loader: None,
             owns_pages: false,
-            sees_updates: false,
+            lazy_backup: false,
+            threads: None,
+            advice: None,
+            is_scrubbed_by_hand: false,
             include: Vec::new(),
             exclude: Vec::new(),
             engine: None,
@@ -156,8 +160,7 @@ impl Config {
         Self { on_event: Some(Arc::new(handler)), ..self }
     }
 
-    /// For bindings whose language has its own logging: sends the log to `handler`, not `tracing`.
-    #[doc(hidden)]
+    /// Sends the log to `handler`, not to `tracing`.
     pub fn on_line(self, handler: impl Fn(&Line) + Send + Sync + 'static) -> Self {
         Self { on_line: Some(Arc::new(handler)), ..self }
     }
@@ -165,16 +168,20 @@ impl Config {
     /// Has each forward scan at most this share of the tiles, in rotation, so that a flip is found
     /// within ⌈1 / share⌉ forwards. The default, 1, scans the whole model on every forward.
     ///
-    /// Once a share shows damage, the whole model is scanned until it is clean.
+    /// Once a share shows damage, the whole model is scanned until it is clean. A share under 1 gives
+    /// up the [check](Self::recheck) of each answer. With 0, only the [scrubber](Self::scrub_rate) scans.
     pub fn scan_fraction(self, share: f64) -> Self {
         Self { scan_fraction: share, ..self }
     }
 
-    /// Scans again after each forward, and accepts its answer only if no weight has changed
-    /// meanwhile, whichever thread repaired it. `Guarded` tries a forward three times, and
-    /// [`Guard::finish`](crate::Guard::finish) returns a retryable error. The default is `false`.
+    /// By default a scan follows each forward, and its answer stands only if no weight has changed
+    /// meanwhile. If one has, a forward that has left no trace runs again, and any other fails with a
+    /// retryable error.
+    ///
+    /// `true` is your word that a forward is safe to repeat, and keeps the check under
+    /// [`Self::scan_fraction`]. `false` gives the check up: a flip during a forward can then spoil it.
     pub fn recheck(self, recheck: bool) -> Self {
-        Self { recheck, ..self }
+        Self { recheck: Some(recheck), ..self }
     }
 
     /// Starts a thread that reads the weights at this many bytes a second and repairs them, so that
@@ -217,10 +224,47 @@ impl Config {
         Self { min_coverage: share, ..self }
     }
 
-    /// For bindings: the language's threads. The binding then fetches the news and runs the scrubber.
-    #[doc(hidden)]
+    /// For bindings: the language's threads. The binding then fetches the messages and runs the
+    /// scrubber.
     pub fn runtime(self, runtime: Arc<dyn Runtime>) -> Self {
         Self { runtime: Some(runtime), ..self }
+    }
+
+    /// Has a scan of host memory use at most so many threads. By default it uses all that it finds.
+    pub fn threads(self, threads: NonZeroUsize) -> Self {
+        Self { threads: Some(threads), ..self }
+    }
+
+    /// For adapters: what messages tell the user to do about lost weights, in the place of "reload
+    /// the weights".
+    pub fn advice(self, advice: &str) -> Self {
+        Self { advice: Some(advice.into()), ..self }
+    }
+
+    /// For adapters whose engine rearranges the weights: loads a backup's file as the engine does.
+    ///
+    /// # Safety
+    ///
+    /// The regions that `load` returns are dense, on the host, and valid while its box lives.
+    pub unsafe fn backup_loader(
+        self,
+        load: impl Fn(&Path) -> Result<(Vec<Region>, Box<dyn Any>)> + Send + Sync + 'static,
+    ) -> Self {
+        Self { backup_loader: Some(Arc::new(load)), ..self }
+    }
+
+    /// For adapters: a backup's file is not opened before the first heal, and is then matched by name.
+    pub fn lazy_backup(self, lazy_backup: bool) -> Self {
+        Self { lazy_backup, ..self }
+    }
+
+    /// For adapters: says that any page of a tensor can be [retired](Self::retire).
+    ///
+    /// # Safety
+    ///
+    /// The tensors share their pages with no other data.
+    pub unsafe fn owns_pages(self, owns_pages: bool) -> Self {
+        Self { owns_pages, ..self }
     }
 
     /// Guards only tensors whose whole name matches this pattern or another included one.
@@ -234,6 +278,24 @@ impl Config {
     pub fn exclude(mut self, pattern: &str) -> Self {
         self.exclude.push(WildMatch::new(pattern));
         self
+    }
+
+    /// True if a scan follows each forward.
+    pub(crate) fn checks_answers(&self) -> bool {
+        self.recheck.unwrap_or(self.scan_fraction == 1.0)
+    }
+
+    /// True if a scan goes ahead of each forward.
+    pub(crate) fn scans_forwards(&self) -> bool {
+        self.scan_fraction > 0.0
+    }
+
+    pub(crate) fn threads_of_caller(&self) -> Arc<dyn Runtime> {
+        self.runtime.clone().unwrap_or_else(|| Arc::new(Native))
+    }
+
+    pub(crate) fn advice_on_damage(&self) -> &str {
+        self.advice.as_deref().unwrap_or("reload the weights")
     }
 
     /// Passes lines to the log, and events to their handler.
@@ -278,11 +340,15 @@ impl Config {
             let share = self.min_coverage;
             return Err(Error::Invalid(format!("min_coverage must be from 0 to 1, not {share}")));
         }
-        if !(self.scan_fraction > 0.0 && self.scan_fraction <= 1.0) {
+        if !(0.0..=1.0).contains(&self.scan_fraction) {
             return Err(Error::Invalid(format!(
-                "scan_fraction must be over 0 and at most 1, not {}",
+                "scan_fraction must be from 0 to 1, not {}",
                 self.scan_fraction
             )));
+        }
+        if !self.scans_forwards() && self.scrub_rate.is_none() {
+            let why = "scan_fraction 0 needs a scrub_rate, or nothing would scan the weights";
+            return Err(Error::Invalid(why.into()));
         }
         if let Some(rate) = self.scrub_rate.filter(|rate| !(rate.is_finite() && *rate >= 1.0)) {
             return Err(Error::Invalid(format!(

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use crate::report::{Damage, list_damage};
 use crate::support::text::printable;
@@ -59,6 +60,8 @@ pub struct IntegrityError {
     pub(crate) cause: Cause,
     /// Why the backup was of no help, if there is one.
     pub(crate) backup: Option<String>,
+    /// The adapter's own advice on lost weights.
+    pub(crate) advice: Option<Arc<str>>,
 }
 
 /// Why damage became an error.
@@ -68,22 +71,22 @@ pub(crate) enum Cause {
     ReadOnly,
     /// All three copies of a descriptor or of the seed are gone, so no weight can be checked.
     TablesLost,
-    /// A GPU ran the forward before the host could apply tiers 2 and 3.
-    Overtaken,
-    /// `recheck` found that the weights changed while the forward ran.
-    Disturbed,
+    /// A GPU ran the forward before the host could apply the parity and the backup.
+    RanBeforeRepair,
+    ChangedDuringForward,
+    /// A captured graph was replayed, and its scan no longer runs.
+    Unscanned,
     /// Bits that were repaired ahead of a forward were wrong again after it.
-    Relapsed,
+    RepairDidNotHold,
     /// That keeps happening.
     Stuck,
-    /// Changes that are neither clearly an update nor clearly a fault.
-    Doubtful,
 }
 
 impl IntegrityError {
     pub(crate) fn new(cause: Cause, damaged: Vec<Damage>) -> Self {
-        let retryable = matches!(cause, Cause::Overtaken | Cause::Disturbed | Cause::Relapsed);
-        Self { damaged, retryable, cause, backup: None }
+        use Cause::{BeyondRepair, ReadOnly, Stuck, TablesLost};
+        let retryable = !matches!(cause, BeyondRepair | ReadOnly | TablesLost | Stuck);
+        Self { damaged, retryable, cause, backup: None, advice: None }
     }
 }
 
@@ -93,39 +96,40 @@ impl fmt::Display for IntegrityError {
             Cause::BeyondRepair => "damage beyond repair in ",
             Cause::ReadOnly => "damage in read-only memory, which cannot be repaired, in ",
             Cause::TablesLost => "the guard's own tables are destroyed, so it cannot vouch for ",
-            Cause::Overtaken if self.damaged.is_empty() => "this forward may have run on damage",
-            Cause::Overtaken => "this forward ran on damage in ",
-            Cause::Disturbed => "recheck found that the weights changed during this forward",
-            Cause::Relapsed if self.damaged.is_empty() => "a repair did not hold",
-            Cause::Relapsed => "a repair did not hold in ",
-            Cause::Doubtful => "changes that may be damage or an update, and were left alone, in ",
+            Cause::RanBeforeRepair if self.damaged.is_empty() => {
+                "this forward may have run on damage"
+            }
+            Cause::RanBeforeRepair => "this forward ran on damage in ",
+            Cause::ChangedDuringForward => "the weights changed during this forward",
+            Cause::Unscanned => "a replay of a CUDA graph was not scanned",
+            Cause::RepairDidNotHold => "a repair did not hold in ",
             Cause::Stuck => "memory is stuck, so that no repair holds, in ",
         })?;
         f.write_str(&list_damage(&self.damaged))?;
         if let Some(why) = &self.backup {
             write!(f, ", and the backup cannot supply it ({why})")?;
         }
-        match self.cause {
-            Cause::Relapsed => return f.write_str("; run the forward again"),
-            Cause::Stuck => {
-                return f.write_str("; set retire=True, or load the model into other memory");
+        f.write_str("; ")?;
+        f.write_str(match self.cause {
+            Cause::RepairDidNotHold => "run the forward again",
+            Cause::Stuck => "set retire=True, or load the model into other memory",
+            Cause::Unscanned => {
+                "replay it again, and if the weights have moved, capture it again. Exclude a \
+                 tensor that forwards replace"
             }
-            _ => {}
-        }
-        f.write_str(if self.retryable {
-            "; the guard has since dealt with it, so run the forward again"
-        } else {
-            "; reload the weights"
-        })?;
-        f.write_str(". A change made on purpose belongs inside updating()")
+            _ if self.retryable => "the guard has since dealt with it, so run the forward again",
+            _ => (self.advice.as_deref()).unwrap_or(
+                "reload the weights. A change made on purpose belongs inside updating()",
+            ),
+        })
     }
 }
 
 /// An update that nobody declared to the guard.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error(
-    "{} {change} since it was sealed; keep the change with reseal(), or make it inside \
-     updating(). To test the guard, use inject or on_update=\"repair\"",
+    "{} {change} since it was sealed; if that is meant, keep it with accept(), and next time make \
+     it inside updating(). If not, load the weights again. To test the guard, use inject",
     printable(tensor)
 )]
 #[non_exhaustive]

@@ -1,6 +1,5 @@
 //! Handles for this project's tests and benchmarks. Nothing here is stable.
 
-use std::borrow::Borrow;
 use std::ops::Range;
 
 pub use crate::backend::Engine;
@@ -8,10 +7,10 @@ pub use crate::backend::cpu::Isa;
 pub use crate::backend::machine::{CpuSummary, CudaDevice, CudaSummary, cpu_summary, cuda_summary};
 use crate::backend::memory;
 pub use crate::checkpoint::fuzz;
-pub use crate::log::Line;
+pub use crate::guard::GRACE;
+use crate::guard::Protected;
 use crate::seal::Seal;
-pub use crate::seal::{GRACE, Step};
-use crate::{Config, Device, Guard, Policy, Region, Result};
+use crate::{Config, Device, Guard, Region, Result};
 
 /// Makes `engine` scan host memory.
 pub fn with_engine(mut config: Config, engine: Engine) -> Config {
@@ -25,42 +24,52 @@ pub fn with_seed(mut config: Config, seed: u64) -> Config {
     config
 }
 
-/// Sends the guard's log to `handler` instead of `tracing`.
-pub fn with_log(config: Config, handler: impl Fn(&Line) + Send + Sync + 'static) -> Config {
-    config.on_line(handler)
+/// Leaves scrubbing to the caller's [`scrub`].
+pub fn scrubbed_by_hand(mut config: Config) -> Config {
+    config.is_scrubbed_by_hand = true;
+    config
 }
 
-/// A guard that leaves scrubbing to the caller's [`scrub_step`] and [`scrub_repair`].
-///
-/// # Safety
-///
-/// As for [`Guard::new`].
-pub unsafe fn guard_without_scrubber(regions: Vec<Region>, config: Config) -> Result<Guard> {
-    // SAFETY: passed on from the caller.
-    unsafe { Guard::without_scrubber(regions, config) }
+/// Any kind of guard.
+pub trait AnyGuard {
+    /// What they all are inside.
+    fn protected(&self) -> &Protected;
 }
 
-/// Looks at the next few tiles.
-pub fn scrub_step(guard: &Guard) -> Step {
-    guard.scrub_step()
+impl AnyGuard for Protected {
+    fn protected(&self) -> &Protected {
+        self
+    }
 }
 
-/// Repairs after a step that saw damage, and logs what it cannot repair.
-pub fn scrub_repair(guard: &Guard) {
-    guard.scrub_repair();
+impl AnyGuard for Guard {
+    fn protected(&self) -> &Protected {
+        &self.protected
+    }
+}
+
+#[cfg(feature = "torch")]
+impl AnyGuard for crate::Guarded {
+    fn protected(&self) -> &Protected {
+        &self.protected
+    }
+}
+
+/// One round of the scrubber. Returns the pause before the next, which is [`GRACE`] if it has seen
+/// damage; that round then repairs it.
+pub fn scrub(guard: &impl AnyGuard) -> std::time::Duration {
+    guard.protected().scrub()
 }
 
 /// The guard's check data and descriptors on each device, to inject faults into. The regions are
-/// valid until the guard is resealed, detached or dropped; there are none while it is suspended.
-pub fn check_data(guard: impl Borrow<Guard>) -> Vec<Region> {
-    guard.borrow().check_data()
+/// valid until the guard is resealed, detached or dropped; there are none during an update.
+pub fn check_data(guard: &impl AnyGuard) -> Vec<Region> {
+    guard.protected().with_seal(|seal| Ok(seal.check_data())).unwrap_or_default()
 }
 
-/// Where the digests, the parity and the codes lie in the first device's check data, if it
-/// has them.
+/// Where the digests, the parity and the codes lie in the first device's check data, under `exact`.
 pub fn code_bytes(guard: &Guard) -> Option<[Range<usize>; 3]> {
-    let codes = guard.with_seal(|seal| Ok(seal.shards[0].layout.codes())).ok();
-    codes.filter(|_| guard.config.policy == Policy::Exact)
+    guard.protected.with_seal(|seal| Ok(seal.code_bytes())).ok()?
 }
 
 /// What `Guarded` would say to the loaded libtorch if it had this version, or its own.
@@ -69,17 +78,6 @@ pub fn check_libtorch(version: Option<[u8; 3]>) -> Option<Result<()>> {
     let mut library = crate::engines::torch::libtorch::Library::find()?;
     library.version = version.unwrap_or(library.version);
     Some(library.check())
-}
-
-/// The guard inside a guarded tch module.
-#[cfg(feature = "torch")]
-pub fn guard(model: &crate::Guarded) -> Guard {
-    model.core()
-}
-
-/// The guard inside a protected engine.
-pub fn guard_of(protected: &crate::adapter::Protected) -> Guard {
-    protected.guard()
 }
 
 /// The addresses from a region's first byte to its last.
@@ -114,21 +112,22 @@ pub unsafe fn write(device: Device, address: usize, bytes: &[u8]) -> Result<()> 
 /// # Panics
 ///
 /// If the guard cannot scan.
-pub fn bare_read(guard: impl Borrow<Guard>) -> u64 {
-    guard.borrow().bare_read().expect("a bare read needs a guard that can scan")
+pub fn bare_read(guard: &impl AnyGuard) -> u64 {
+    guard.protected().with_seal(Seal::bare_read).expect("a bare read needs a guard that can scan")
 }
 
 /// The memory through which captured graphs find the first device's check data, if it is a GPU.
 pub fn control_block(guard: &Guard) -> Option<Range<usize>> {
-    let queue = |seal: &mut Seal| Ok(seal.shards[0].backend.queue().map(|q| q.control_block()));
-    guard.with_seal(queue).ok()?
+    let queue = |seal: &mut Seal| Ok(seal.devices[0].backend.queue().map(|q| q.control_block()));
+    guard.protected.with_seal(queue).ok()?
 }
 
 /// Queues the scan kernel alone, or with `bare` a kernel that only reads, so that it can be timed.
 pub fn enqueue_pass(guard: &Guard, stream: crate::Stream, bare: bool) -> Result<()> {
-    guard.with_seal(|seal| {
-        let shards = seal.shards.iter_mut().filter(|shard| shard.layout.device == stream.device);
-        let mut queues = shards.filter_map(|shard| shard.backend.queue());
+    guard.protected.with_seal(|seal| {
+        let devices =
+            seal.devices.iter_mut().filter(|device| device.layout.device == stream.device);
+        let mut queues = devices.filter_map(|device| device.backend.queue());
         // SAFETY: whoever made the `Stream` vouched for it.
         queues.try_for_each(|queue| unsafe { queue.enqueue_pass(stream.handle, bare) })
     })

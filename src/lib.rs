@@ -1,5 +1,5 @@
-//! Bitmend keeps a deployed model's weights intact. Before each forward it scans them in one pass,
-//! repairs what flipped, and reports it.
+//! Bitmend keeps a deployed model's weights intact. Around each forward it scans them in one pass,
+//! repairs what flipped, and returns no answer that came from wrong weights.
 //!
 //! - `Guarded` (feature `torch`) wraps a tch module.
 //! - [`Guard`] guards [`Region`]s of raw memory, and [`adapter`] a whole engine of another kind.
@@ -36,7 +36,11 @@ mod support;
 /// For putting a new engine under the guard: implement [`Adapter`](adapter::Adapter), and run each
 /// forward through [`Protected`](adapter::Protected).
 pub mod adapter {
-    pub use crate::guard::{Adapter, Hold, OwnWrites, Protected, Weight, Weights};
+    pub use crate::guard::{
+        Adapter, Answer, Call, Forward, Hold, Messages, OwnWrites, Protected, Runtime, Scope,
+        Trace, Updating, Weight, Weights,
+    };
+    pub use crate::log::Line;
 }
 
 pub use campaign::campaign;
@@ -49,6 +53,6 @@ pub use engines::onnx;
 #[cfg(feature = "torch")]
 pub use engines::torch::Guarded;
 pub use error::{Error, IntegrityError, Result, WeightsChanged};
+pub use guard::{Guard, Pending, Update};
 pub use region::Region;
 pub use report::{Condition, Coverage, Damage, Event, Health, Report, Stats, TensorCoverage, Tier};
-pub use seal::{Guard, Pending, Update};

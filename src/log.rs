@@ -11,7 +11,8 @@ pub struct Line {
 }
 
 impl Line {
-    pub(crate) fn new(kind: &'static str, text: impl Into<String>) -> Self {
+    /// For adapters: a line of their own.
+    pub fn new(kind: &'static str, text: impl Into<String>) -> Self {
         Self { kind, text: text.into() }
     }
 

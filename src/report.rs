@@ -8,7 +8,6 @@ use std::time::{Duration, SystemTime};
 use serde::Serialize;
 
 use crate::dtype::DType;
-use crate::error::{Error, Result};
 use crate::region::Region;
 use crate::support::text::{first_few, printable};
 
@@ -30,7 +29,7 @@ pub struct Report {
     /// Damage that is still there, and whose wrong elements are not known.
     pub damaged: Vec<Damage>,
     /// A new flip is found within this many forwards: 1, unless
-    /// [`Config::scan_fraction`](crate::Config::scan_fraction) is set.
+    /// [`Config::scan_fraction`](crate::Config::scan_fraction) is set; 0 if forwards do not scan.
     pub detection_delay: u64,
 }
 
@@ -47,6 +46,14 @@ impl Report {
         damaged: Vec::new(),
         detection_delay: 1,
     };
+
+    /// Adds what a later scan found. Both report the damage that stands.
+    pub(crate) fn add_later(&mut self, later: Self) {
+        if !later.damaged.is_empty() && !self.damaged.is_empty() {
+            (self.damaged, self.approximate) = (Vec::new(), 0);
+        }
+        self.absorb(later);
+    }
 
     /// Adds what another device found.
     pub(crate) fn absorb(&mut self, other: Self) {
@@ -237,18 +244,6 @@ pub struct Coverage {
 }
 
 impl Coverage {
-    /// Fails if the share is under `least`.
-    pub(crate) fn require(&self, least: f64) -> Result<()> {
-        if self.share >= least {
-            return Ok(());
-        }
-        Err(Error::Invalid(format!(
-            "only {:.1}% of the weights' bytes can be guarded, and min_coverage is {least}; \
-             without it, coverage.skipped names the rest",
-            (1000.0 * self.share).floor() / 10.0
-        )))
-    }
-
     /// Counts weights that should be guarded, and are not.
     pub(crate) fn miss(&mut self, bytes: usize) {
         self.missed_bytes += bytes;

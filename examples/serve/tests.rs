@@ -14,7 +14,7 @@ fn it_answers_rightly_through_any_damage_and_says_when_it_cannot() {
     let (weights, away) = (folder.path().join("model.safetensors"), folder.path().join("away"));
     fs::copy(pretrained("resnet18").unwrap(), &weights).unwrap();
     let service = Service::load(&weights, 2).unwrap();
-    let tables = internals::check_data(internals::guard(&service.model));
+    let tables = internals::check_data(&service.model);
     let routes = routes(service, true);
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build().unwrap();
     let listener = runtime.block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).unwrap();

@@ -92,37 +92,53 @@ pub fn coverage<'py>(py: Python<'py>, c: &Coverage) -> Object<'py> {
 }
 
 thread_local! {
-    /// An exception that Python raised while the core was calling it.
-    static RAISED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
+    /// The last exception that Python raised while the core was calling it, and its text.
+    static RAISED: RefCell<Option<(PyErr, String)>> = const { RefCell::new(None) };
+    /// An interrupt that came meanwhile. It is raised when the core's call has ended.
+    static INTERRUPT: RefCell<Option<PyErr>> = const { RefCell::new(None) };
 }
 
-const CARRIED: &str = "an exception in Python";
+/// Calls Python for the core, and again if a signal's handler raises `KeyboardInterrupt` or the like
+/// in the middle. The core's work is then done whole.
+pub fn uninterrupted<T>(call: impl Fn(Python<'_>) -> PyResult<T>) -> PyResult<T> {
+    const MOST_INTERRUPTS: usize = 8;
+    Python::attach(|py| {
+        for _ in 0..MOST_INTERRUPTS {
+            match call(py) {
+                Err(raised) if !raised.is_instance_of::<PyException>(py) => {
+                    drop(INTERRUPT.replace(Some(raised)));
+                }
+                done => return done,
+            }
+        }
+        call(py)
+    })
+}
 
 /// The error that takes an exception through the core, and back to [`error`].
 pub fn carry(exception: PyErr) -> Error {
-    drop(RAISED.replace(Some(exception)));
-    Error::Model(CARRIED.into())
-}
-
-/// Keeps an interrupt that came where the core takes no error, for the end of its call.
-pub fn postpone(exception: PyErr) {
-    if !Python::attach(|py| exception.is_instance_of::<PyException>(py)) {
-        drop(RAISED.replace(Some(exception)));
-    }
+    let (text, is_passing) = Python::attach(|py| {
+        let not_now = py.import("bitmend._core.engine").and_then(|engine| engine.getattr("NotNow"));
+        (exception.to_string(), not_now.is_ok_and(|class| exception.is_instance(py, &class)))
+    });
+    drop(RAISED.replace(Some((exception, text.clone()))));
+    if is_passing { Error::Busy(text) } else { Error::Model(text) }
 }
 
 /// The result of a call in which the core may have called Python.
 pub fn checked<T>(result: bitmend::Result<T>) -> PyResult<T> {
-    let value = result.map_err(error)?;
-    let is_interrupt =
-        |raised: &PyErr| !Python::attach(|py| raised.is_instance_of::<PyException>(py));
-    RAISED.take().filter(is_interrupt).map_or(Ok(value), Err)
+    let result = result.map_err(error);
+    drop(RAISED.take());
+    match INTERRUPT.take() {
+        Some(interrupt) => Err(interrupt),
+        None => result,
+    }
 }
 
 pub fn error(error: Error) -> PyErr {
-    if let Some(raised) =
-        RAISED.take().filter(|_| matches!(&error, Error::Model(t) if t == CARRIED))
-    {
+    let is_carried =
+        |text: &String| matches!(&error, Error::Model(t) | Error::Busy(t) if t == text);
+    if let Some((raised, _)) = RAISED.take().filter(|(_, text)| is_carried(text)) {
         return raised;
     }
     let message = error.to_string();

@@ -16,7 +16,7 @@ struct Lease(Py<PyAny>);
 /// A `bitmend._core.engine.Listing`.
 #[derive(FromPyObject)]
 struct Listing {
-    weights: Vec<(Described, usize, Option<u64>, u64, String, bool)>,
+    weights: Vec<(Described, usize, Option<u64>, u64, String, bool, u64)>,
     left_out: BTreeMap<String, String>,
     out_of_reach: BTreeMap<String, (String, Option<usize>)>,
     refusal: Option<String>,
@@ -26,10 +26,11 @@ struct Listing {
 impl Listing {
     fn into_weights(self) -> PyResult<Weights> {
         let mut tensors = Vec::with_capacity(self.weights.len());
-        for (region, identity, version, steps, own_writes, saved) in self.weights {
+        for (region, identity, version, steps, own_writes, saved, alias_writes) in self.weights {
             let mut weight = Weight::new(convert::region(region)?);
             (weight.identity, weight.saved) = (identity, saved);
             (weight.version, weight.steps) = (version.map(|count| count as u32), steps as u32);
+            weight.alias_writes = alias_writes as u32;
             weight.own_writes = match own_writes.as_str() {
                 "expected" => OwnWrites::Expected,
                 "never" => OwnWrites::Never,
@@ -55,7 +56,7 @@ unsafe impl Adapter for Engine {
                 .extract::<Listing>()?
                 .into_weights()
         };
-        Python::attach(list).map_err(convert::carry)
+        convert::uninterrupted(list).map_err(convert::carry)
     }
 
     fn stream(&self, device: Device) -> Option<Stream> {
@@ -64,9 +65,7 @@ unsafe impl Adapter for Engine {
             self.0.bind(py).call_method1(intern!(py, "stream"), (ordinal,))?.extract()
         };
         // SAFETY: it is the engine's current stream, and torch destroys none of its own.
-        Some(unsafe {
-            Stream::cuda(ordinal, Python::attach(ask).map_err(convert::postpone).ok()??)
-        })
+        Some(unsafe { Stream::cuda(ordinal, convert::uninterrupted(ask).ok()??) })
     }
 
     fn relocate(&self, tensor: &str) -> Result<bool> {
@@ -75,21 +74,20 @@ unsafe impl Adapter for Engine {
 }
 
 fn agrees(object: &Py<PyAny>, method: &str, tensor: &str) -> Result<bool> {
-    Python::attach(|py| object.bind(py).call_method1(method, (tensor,))?.is_truthy())
+    convert::uninterrupted(|py| object.bind(py).call_method1(method, (tensor,))?.is_truthy())
         .map_err(convert::carry)
 }
 
 impl Hold for Lease {
     fn is_current(&self) -> bool {
-        Python::attach(|py| self.0.bind(py).call_method0(intern!(py, "is_current"))?.is_truthy())
-            .map_err(convert::postpone)
-            .unwrap_or(false)
+        let ask =
+            |py: Python<'_>| self.0.bind(py).call_method0(intern!(py, "is_current"))?.is_truthy();
+        convert::uninterrupted(ask).unwrap_or(false)
     }
 
     fn freed(&self) -> Vec<String> {
-        Python::attach(|py| self.0.bind(py).call_method0("freed")?.extract())
-            .map_err(convert::postpone)
-            .unwrap_or_else(|()| vec!["(unknown)".into()])
+        convert::uninterrupted(|py| self.0.bind(py).call_method0("freed")?.extract())
+            .unwrap_or_else(|_| vec!["(unknown)".into()])
     }
 
     fn restore(&self, tensor: &str) -> Result<bool> {

@@ -4,10 +4,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use bitmend::adapter::Protected;
-use bitmend::binding::{self, Scope};
+use bitmend::adapter::{self, Answer, Call, Protected, Scope, Trace};
 use bitmend::{Backup, Config, internals};
-use pyo3::exceptions::PyRuntimeError;
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
@@ -28,7 +27,7 @@ pub struct Settings {
     retire: bool,
     min_coverage: f64,
     scan_fraction: f64,
-    recheck: bool,
+    recheck: Option<bool>,
     scrub_rate: Option<f64>,
 }
 
@@ -42,6 +41,7 @@ impl Settings {
     pub fn config(self) -> bitmend::Result<Config> {
         let config = self.seal.into_iter().fold(Config::default(), Config::seal);
         let config = self.scrub_rate.into_iter().fold(config, Config::scrub_rate);
+        let config = self.recheck.into_iter().fold(config, Config::recheck);
         Ok(config
             .runtime(Arc::new(unlocked::Interpreter))
             // Python's handler may change at any time, so the events are always kept for it.
@@ -54,7 +54,6 @@ impl Settings {
             .retire(self.retire)
             .min_coverage(self.min_coverage)
             .scan_fraction(self.scan_fraction)
-            .recheck(self.recheck)
             .policy(self.policy.parse()?)
             .threshold(self.threshold)
             .statistics(self.statistics.parse()?)
@@ -68,17 +67,52 @@ pub struct Guard(pub Arc<Protected>);
 
 #[pyclass(frozen, module = "bitmend._native")]
 pub struct Forward {
-    forward: Mutex<Option<binding::Forward>>,
+    forward: Mutex<Option<adapter::Forward>>,
     /// Changes whenever the weights may have. `None` if this forward's scan may still be running.
     #[pyo3(get)]
     epoch: Option<u64>,
 }
 
+/// A declared update, as a context manager. Python cannot be interrupted between its `__enter__` and
+/// the block, or between the block and its `__exit__`, so the update always ends.
 #[pyclass(frozen, module = "bitmend._native")]
-pub struct Update(Mutex<Option<binding::Updating>>);
+pub struct Update {
+    guard: Arc<Protected>,
+    scope: Scope,
+    /// It is called once the update has ended, or has failed to begin.
+    after: Py<PyAny>,
+    /// What keeps the weights alive.
+    _owner: Py<PyAny>,
+    updating: Mutex<Vec<adapter::Updating>>,
+}
 
-fn take<T>(token: &Mutex<Option<T>>) -> PyResult<T> {
-    lock(token).take().ok_or_else(|| PyRuntimeError::new_err("this was finished already"))
+#[pymethods]
+impl Update {
+    fn __enter__(&self, py: Python<'_>) -> PyResult<()> {
+        // If an interrupt has come meanwhile, dropping the update ends it.
+        match checked(self.guard.begin_update(self.scope.clone())) {
+            Ok(updating) => lock(&self.updating).push(updating),
+            Err(error) => return self.after.call0(py).and(Err(error)),
+        }
+        Ok(())
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) -> PyResult<()> {
+        let updating = lock(&self.updating).pop();
+        let sealed =
+            checked(updating.map_or(Ok(()), |updating| self.guard.finish_update(updating)));
+        self.after.call0(py).and(sealed)
+    }
+}
+
+fn trace(word: &str) -> PyResult<Trace> {
+    match word {
+        "none" => Ok(Trace::None),
+        "possible" => Ok(Trace::Possible),
+        "used_up" => Ok(Trace::UsedUp),
+        _ => Err(PyValueError::new_err(format!("unknown trace {word:?}"))),
+    }
 }
 
 fn seconds(time: SystemTime) -> f64 {
@@ -100,30 +134,31 @@ impl Guard {
         checked(settings.config().and_then(|config| self.0.reconfigure(Engine(engine), config)))
     }
 
-    fn begin(&self) -> PyResult<Option<Forward>> {
-        let wrap = |forward: binding::Forward| Forward {
+    #[pyo3(signature = (trace, part = "", tries = 0))]
+    fn begin(&self, trace: &str, part: &str, tries: usize) -> PyResult<Option<Forward>> {
+        let wrap = |forward: adapter::Forward| Forward {
             epoch: forward.epoch(),
             forward: Mutex::new(Some(forward)),
         };
-        Ok(checked(self.0.begin())?.map(wrap))
+        Ok(checked(self.0.begin(Call::new(self::trace(trace)?).part(part).tries(tries)))?.map(wrap))
     }
 
-    fn finish(&self, forward: &Forward) -> PyResult<()> {
-        checked(self.0.finish(take(&forward.forward)?))
-    }
-
-    fn may_retry(&self, tries: usize) -> bool {
-        self.0.may_retry(tries)
+    /// Returns true if the forward is to be run again.
+    fn finish(&self, forward: &Forward, trace: &str) -> PyResult<bool> {
+        let (trace, forward) = (self::trace(trace)?, lock(&forward.forward).take());
+        let forward =
+            forward.ok_or_else(|| PyRuntimeError::new_err("this was finished already"))?;
+        Ok(matches!(checked(self.0.finish(forward, trace))?, Answer::RunAgain))
     }
 
     /// `loads` is `None` for an update that may write anywhere without a record.
-    fn begin_update(&self, loads: Option<Vec<String>>) -> PyResult<Update> {
-        let update = checked(self.0.begin_update(loads.map_or(Scope::Any, Scope::Recorded)))?;
-        Ok(Update(Mutex::new(Some(update))))
+    fn update(&self, loads: Option<Vec<String>>, owner: Py<PyAny>, after: Py<PyAny>) -> Update {
+        let (guard, scope) = (self.0.clone(), loads.map_or(Scope::Any, Scope::Recorded));
+        Update { guard, scope, after, _owner: owner, updating: Mutex::default() }
     }
 
-    fn finish_update(&self, update: &Update) -> PyResult<()> {
-        checked(self.0.finish_update(take(&update.0)?))
+    fn accept(&self) -> PyResult<()> {
+        checked(self.0.accept())
     }
 
     fn scan<'py>(&self, py: Python<'py>, repair: bool) -> PyResult<Bound<'py, PyAny>> {
@@ -139,8 +174,8 @@ impl Guard {
     }
 
     /// One round of the scrubber. Returns the seconds to wait for the next.
-    fn scrub(&self) -> f64 {
-        self.0.scrub().as_secs_f64()
+    fn scrub(&self) -> PyResult<f64> {
+        checked(Ok(self.0.scrub().as_secs_f64()))
     }
 
     fn reseal(&self) -> PyResult<()> {
@@ -154,14 +189,14 @@ impl Guard {
 
     /// What this thread's calls have to tell. Calling Python's handlers from the core would hide
     /// them from the garbage collector.
-    fn take_news<'py>(
+    fn take_messages<'py>(
         &self,
         py: Python<'py>,
         with_events: bool,
     ) -> PyResult<Option<(Vec<Line>, Bound<'py, PyTuple>)>> {
-        let Some(news) = self.0.take_news() else { return Ok(None) };
-        let lines = news.lines.into_iter().map(|line| (line.kind, line.is_error(), line.text));
-        let events = if with_events { &news.events[..] } else { &[] };
+        let Some(messages) = self.0.take_messages() else { return Ok(None) };
+        let lines = messages.lines.into_iter().map(|line| (line.kind, line.is_error(), line.text));
+        let events = if with_events { &messages.events[..] } else { &[] };
         Ok(Some((lines.collect(), convert::each(py, events, convert::event)?)))
     }
 
@@ -186,7 +221,7 @@ impl Guard {
     }
 
     /// For benchmarks: reads the weights as a scan does, and does nothing with them.
-    fn bare_read(&self, py: Python<'_>) -> u64 {
-        py.detach(|| internals::bare_read(internals::guard_of(&self.0)))
+    fn bare_read(&self) -> u64 {
+        internals::bare_read(&*self.0)
     }
 }

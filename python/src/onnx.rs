@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use bitmend::adapter::{Call, Trace};
 use bitmend::onnx::{Axis, Engine, Port, Session, Tensor};
 use bitmend::{Config, DType, Region, binding};
 use pyo3::IntoPyObjectExt;
@@ -164,7 +165,7 @@ impl OnnxEngine {
     ) -> PyResult<Vec<OnnxOutput>> {
         run_with(&arrays, &outputs, |inputs, outputs| {
             let run = || py.detach(|| self.0.run(inputs, outputs));
-            guard.map_or_else(run, |guard| guard.0.run(run))
+            guard.map_or_else(run, |guard| guard.0.run_call(Call::new(Trace::None), run))
         })
     }
 }

@@ -1,6 +1,6 @@
 //! Python's threads, as the core needs to know them.
 
-use bitmend::binding::Runtime;
+use bitmend::adapter::Runtime;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
@@ -21,12 +21,10 @@ fn ask<T>(function: &PyOnceLock<Py<PyAny>>, name: &str) -> Option<T>
 where
     T: for<'a, 'py> FromPyObject<'a, 'py>,
 {
-    Python::attach(|py| {
-        let answer =
-            function.import(py, "bitmend._core.threads", name).and_then(|found| found.call0());
-        // A signal's handler may raise anywhere, and here there is nobody to raise to.
-        answer.map_err(convert::postpone).ok()?.extract().ok()
-    })
+    let ask = |py: Python<'_>| {
+        Ok(function.import(py, "bitmend._core.threads", name)?.call0()?.extract().ok())
+    };
+    convert::uninterrupted(ask).ok()?
 }
 
 impl Runtime for Interpreter {

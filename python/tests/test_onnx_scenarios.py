@@ -18,7 +18,7 @@ from test_scenarios import COUNTS, LINES, Run
 ROWS = [
     line
     for line in LINES
-    if not re.search(r"\b(record|move|own|reloads|adds)\b", line)
+    if not re.search(r"\b(record|move|own|reloads?|adds|strike|refuse|mask)\b", line)
     and ("hide" not in line or "on_update=repair" in line)
 ]
 
@@ -40,10 +40,10 @@ class Model:
         if not self.stuck:
             return dict(zip(COUNTS, session.run(None, feed), strict=True))
         # No code of ours runs between a session's scan and its end, so the two are called apart.
-        forward, (name, value) = session.guard._core.begin(), self.stuck
+        forward, (name, value) = session.guard._core.begin("possible"), self.stuck
         self.memory[name].view(np.uint32)[COUNTS[name] // 2] = value
         outputs = session._ports.run(None, feed)
-        session.guard._core.finish(forward)
+        session.guard._core.finish(forward, "used_up")
         return dict(zip(COUNTS, outputs, strict=True))
 
 

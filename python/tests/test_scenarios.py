@@ -16,6 +16,7 @@ import bitmend
 from support import bits
 
 COUNTS = {"big": 1 << 18, "small": 512, "cache": 128}
+ALLOWED = {"any": "any serve", "wrong": "any", "fails": "retry damaged", "checked": "serve"}
 
 
 def expand(line):
@@ -35,11 +36,14 @@ class Model(nn.Module):
         self.big, self.small = (nn.Parameter(torch.tensor(values[n])) for n in ("big", "small"))
         self.register_buffer("cache", torch.tensor(values["cache"]))
         self.own = self.stuck = None
+        self.strikes = []
 
     def read(self):
         return {name: getattr(self, name).detach().numpy().copy() for name in COUNTS}
 
     def forward(self):
+        while self.strikes:
+            bits(getattr(self, self.strikes.pop()))[77] ^= 1 << 30
         if self.own:
             getattr(self, self.own).add_(0.125)
         if self.stuck:
@@ -57,7 +61,7 @@ class Run:
         self.rng = np.random.default_rng(0)
         self.first = {name: self.weights(name) for name in COUNTS}
         self.written = dict(self.first)
-        words = {"true": True, "false": False, "copy": True, "1e8": 1e8}
+        words = {"true": True, "false": False, "copy": True, "1e8": 1e8, "0.5": 0.5}
         pairs = (option.split("=") for option in options.split())
         self.protect({k: words.get(v, v) for k, v in pairs}, folder)
 
@@ -84,13 +88,14 @@ class Run:
         return bits(getattr(self.model, name))
 
     def declared(self, how):
-        return self.guard.updating() if how == "declare" else nullcontext()
+        return self.guard.updating() if how in ("declare", "refuse") else nullcontext()
 
     def weights(self, name):
         return self.rng.normal(0, 0.05, COUNTS[name]).astype(np.float32)
 
     def fault(self, kind, name):
         view, count, before = self.bits(name), COUNTS[name], self.model.read()
+        length = min(count // 4, 1024)
         if kind == "flip":
             view[77] ^= 1 << 30
         elif kind == "wipe":
@@ -99,6 +104,10 @@ class Run:
             view[count // 8 :][: count // 4] = 0x41414141
         elif kind == "noise":
             view[:] = self.rng.integers(0, 1 << 32, count, np.uint32)
+        elif kind == "page":
+            view[count // 2 :][:length] = self.weights(name)[:length].view(np.uint32)
+        elif kind == "lane":
+            view[1::2] ^= self.rng.integers(1, 256, count // 2, np.uint32)
         else:
             view[count // 2] ^= 1 << 29
             self.model.stuck = name, view[count // 2]
@@ -110,15 +119,23 @@ class Run:
             "load": lambda tensor: tensor.copy_(other),
             "restore": lambda tensor: tensor.copy_(torch.tensor(self.first[name])),
             "add": lambda tensor: tensor.add_(0.001),
+            "spoil": lambda tensor: tensor.add_(0.001),
+            "mask": lambda tensor: tensor[:2].copy_(torch.tensor([-1e4, -torch.inf])),
             "one": lambda tensor: tensor[one].copy_(other[0]),
             "same": lambda tensor: tensor.copy_(tensor.clone()),
             "move": lambda tensor: setattr(tensor, "data", tensor.data.clone()),
         }[what]
         tensor, expected = getattr(self.model, name), torch.tensor(self.written[name])
         with self.declared(how):
-            change(tensor.data if how == "hide" else tensor)
+            change(torch.from_numpy(tensor.detach().numpy()) if how == "hide" else tensor)
+            if what == "spoil":
+                self.fault("flip", name)
         change(expected)
         self.written[name] = expected.numpy()
+
+    def reload(self):
+        self.written = {name: self.weights(name) for name in COUNTS}
+        self.model.load_state_dict({k: torch.tensor(v) for k, v in self.written.items()})
 
     def forward(self):
         if self.model.own:
@@ -170,10 +187,17 @@ class Run:
                 self.written["small"] = self.written["small"] + np.float32(1)
 
     def step(self, word, *rest):
-        if word in ("flip", "wipe", "ruin", "noise", "stick"):
+        if word in ("flip", "wipe", "ruin", "noise", "page", "lane", "stick"):
             self.fault(word, *rest)
         elif word in ("declare", "record", "hide"):
             self.write(word, *rest)
+        elif word == "refuse":
+            with pytest.raises(bitmend.WeightsChanged):
+                self.write(word, *rest)
+        elif word == "strike":
+            self.model.strikes.extend(rest)
+        elif word == "accept":
+            self.guard.accept()
         elif word == "own":
             (self.model.own,) = rest
         elif word == "unstick":
@@ -181,14 +205,17 @@ class Run:
         elif word == "reseal":
             self.guard.reseal()
             self.written = self.model.read()
-        elif word in ("reloads", "adds"):
+        elif word in ("reload", "reloads", "adds"):
             getattr(self, word)()
         elif word == "kept":
-            assert same(self.model.read(), self.written)
+            now = self.model.read()
+            assert all(now[n].tobytes() == self.written[n].tobytes() for n in rest or COUNTS)
         elif word in ("ok", "degraded", "failed"):
             assert self.guard.health.state == word, self.guard.health
         else:
-            assert self.forward() in ((word, "serve") if word == "any" else (word,))
+            if (found := self.forward()) == "retry" and word == "checked":
+                found = self.forward()
+            assert found in ALLOWED.get(word, word).split()
 
 
 @pytest.mark.parametrize("line", LINES)

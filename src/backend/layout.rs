@@ -144,6 +144,11 @@ impl Layout {
         })
     }
 
+    /// The first address of a group.
+    pub fn start_of(&self, group: usize) -> usize {
+        self.spans[self.groups[group].spans[0]].addresses.start
+    }
+
     /// The bytes of a group.
     pub fn bytes_of(&self, group: usize) -> usize {
         self.groups[group].spans.iter().map(|&span| self.spans[span].addresses.len()).sum()

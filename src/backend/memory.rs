@@ -28,7 +28,6 @@ pub(crate) fn zeroed<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
 
 /// A number that grows after each write of the injector, anywhere in this process. A scan that began
 /// before it last grew says nothing about the weights as they are now.
-#[allow(dead_code)]
 pub(crate) fn injections() -> u64 {
     INJECTIONS.load(SeqCst)
 }
@@ -185,7 +184,6 @@ pub(crate) fn mark_read_only(regions: &mut [Region]) {
 
 /// True if a host address lies in a `MAP_SHARED` mapping, to which other processes can write. Only
 /// Linux tells; elsewhere it is false.
-#[allow(dead_code)]
 pub(crate) fn is_shared(address: usize) -> bool {
     Mapping::holding(address).is_some_and(|mapping| mapping.is_shared)
 }

@@ -9,8 +9,8 @@ use super::{Description, Plan, Workload, activations};
 use crate::campaign::fault::{Change, Place, Strike};
 use crate::config::{Backup, Policy};
 use crate::error::{Error, Result};
+use crate::guard::{FixedRegions, Protected};
 use crate::region::Region;
-use crate::seal::Guard;
 
 pub(super) enum Defence {
     Off,
@@ -24,7 +24,7 @@ pub(super) enum Defence {
 }
 
 pub(super) struct Sealed {
-    guard: Guard,
+    guard: Protected,
     pub check_data: Vec<Region>,
     kept: Kept,
 }
@@ -40,7 +40,7 @@ pub(super) struct Claim {
 impl Sealed {
     /// # Safety
     ///
-    /// As for [`Guard::new`].
+    /// As for [`Guard::new`](crate::Guard::new).
     pub unsafe fn new(
         policy: Policy,
         workload: &impl Workload,
@@ -61,8 +61,9 @@ impl Sealed {
         }));
         let guarded = weights.iter().filter(|region| !description.unguarded.contains(&region.name));
         // SAFETY: passed on from the caller.
-        let guard = unsafe { Guard::new(guarded.cloned().collect::<Vec<_>>(), config)? };
-        let check_data = guard.check_data();
+        let guard =
+            Protected::new(unsafe { FixedRegions::new(guarded.cloned().collect()) }, config)?;
+        let check_data = guard.with_seal(|seal| Ok(seal.check_data()))?;
         // SAFETY: the check data stays where it is, since the guard is never resealed.
         let kept = unsafe { Kept::new(&check_data)? };
         Ok(Self { guard, check_data, kept })
@@ -72,7 +73,7 @@ impl Sealed {
 impl Defence {
     /// # Safety
     ///
-    /// As for [`Guard::new`]; `kept` is a copy of `weights`.
+    /// As for [`Guard::new`](crate::Guard::new); `kept` is a copy of `weights`.
     pub unsafe fn new(
         name: &str,
         workload: &impl Workload,
@@ -122,7 +123,7 @@ impl Defence {
             Self::Own(name) => claim.detected = !workload.defend(name)?,
             Self::Guard(sealed) => match sealed.guard.scan(true) {
                 Ok(report) => claim.approximate = report.approximate > 0,
-                Err(Error::Integrity(_)) => claim.detected = true,
+                Err(Error::Integrity(_) | Error::WeightsChanged(_)) => claim.detected = true,
                 Err(error) => return Err(error),
             },
         }

@@ -1,4 +1,4 @@
-//! What an engine has to tell the guard. It is facts only: every decision is the protocol's.
+//! What an engine has to tell the guard. It is facts only: every decision is the guard's.
 
 use std::collections::BTreeMap;
 
@@ -14,12 +14,18 @@ use crate::region::Region;
 /// read-only, for writes, except those that [`Hold::freed`] names. No Rust reference to that
 /// memory is alive during a call on the guard; with a `scrub_rate`, that is always.
 pub unsafe trait Adapter: Send + Sync {
-    /// The weights as they are now.
+    /// The weights as they are now. Any error but [`Busy`](crate::Error::Busy) fails the health.
     fn weights(&self) -> Result<Weights>;
 
     /// The stream on which this thread's forwards run on a GPU. Without one, the scan is waited for.
     fn stream(&self, _device: Device) -> Option<Stream> {
         None
+    }
+
+    /// False if no other thread or process writes to the weights without declaring it. A change is
+    /// then never waited for, as one that may still be under way is.
+    fn has_other_writers(&self) -> bool {
+        true
     }
 
     /// Copies a tensor to new memory, and never frees the old. Returns false if the engine cannot.
@@ -82,6 +88,8 @@ pub struct Weight {
     pub identity: usize,
     /// Changes with each recorded write. `None` if the engine records none.
     pub version: Option<u32>,
+    /// Changes with each write through an alias that hides it from `version`, such as torch's `.data`.
+    pub alias_writes: u32,
     /// Changes with each step of an optimizer, which may write without changing `version`.
     pub steps: u32,
     /// Whether forwards write to it.
@@ -94,7 +102,15 @@ impl Weight {
     /// A tensor about which nothing is recorded.
     pub fn new(region: Region) -> Self {
         let own_writes = OwnWrites::Possible;
-        Self { region, identity: 0, version: None, steps: 0, own_writes, saved: true }
+        Self {
+            region,
+            identity: 0,
+            version: None,
+            alias_writes: 0,
+            steps: 0,
+            own_writes,
+            saved: true,
+        }
     }
 }
 

@@ -1,35 +1,250 @@
-//! The protocol around one forward: the scan ahead of it, and the verdict on its answer.
+//! The protocol around one forward: the scan ahead of it, and the check of its answer.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::time::Instant;
 
-use super::follow::Moment;
-use super::gate::{Right, Ticket};
-use super::watcher::Watcher;
-use super::{Core, Protected};
-use crate::config::{OnFailure, OnUpdate};
+use smallvec::SmallVec;
+
+use super::Protected;
+use super::attached::Attached;
+use super::gate::{Access, Ticket};
+use super::listing::{Listing, names};
+use super::records::Context;
+use super::state::Phase;
+use crate::config::{OnFailure, Statistics};
+use crate::device::Stream;
 use crate::error::{Cause, Error, IntegrityError, Result};
-use crate::seal::{Extent, Guard, Pending, Request, is_passing};
+use crate::guard::OwnWrites;
+use crate::log::Line;
+use crate::report::Report;
+use crate::seal::{Claim, Gpus, ScanRequest, Tickets, Tiles, Writer};
+use crate::support::text::{and_more, printable};
 
-/// How many times `recheck` runs a forward before it gives up.
+/// How many times a forward runs before the guard gives up.
 const TRIES: usize = 3;
+
+/// What a call leaves behind, which decides whether it may be run again.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Trace {
+    /// Nothing but its answer.
+    None,
+    /// Perhaps a changed buffer or attribute, or a hook that has fired. It is run again only under
+    /// [`recheck(true)`](crate::Config::recheck).
+    Possible,
+    /// It has changed an argument, or has handed output on. It is never run again.
+    UsedUp,
+}
+
+/// A forward that is about to begin.
+#[derive(Debug, Clone, Copy)]
+#[must_use]
+pub struct Call<'a> {
+    trace: Trace,
+    part: &'a str,
+    tries: usize,
+    streams: Option<&'a [Stream]>,
+}
+
+impl<'a> Call<'a> {
+    /// `trace` is what it is expected to leave. With [`Trace::None`], a scan that ended up to 50 ms
+    /// ago serves as the one ahead of it. Any other call waits for a scan that begins after it came.
+    pub fn new(trace: Trace) -> Self {
+        Self { trace, part: "", tries: 0, streams: None }
+    }
+
+    /// Says that it uses only the tensors whose names start with `prefix`. No other is scanned.
+    pub fn part(self, prefix: &'a str) -> Self {
+        Self { part: prefix, ..self }
+    }
+
+    /// Says how often it has run already, and has been told to run again.
+    pub fn tries(self, tries: usize) -> Self {
+        Self { tries, ..self }
+    }
+
+    /// Names its stream on each GPU, in the place of [`Adapter::stream`](super::Adapter::stream).
+    pub fn streams(self, streams: &'a [Stream]) -> Self {
+        Self { streams: Some(streams), ..self }
+    }
+}
+
+/// What becomes of a forward's answer, unless it is an error.
+#[derive(Debug)]
+#[must_use]
+pub enum Answer {
+    /// It can be trusted. The report has what this forward's own scans found.
+    Stands(Report),
+    /// Throw it away, and begin the call again with one more [try](Call::tries).
+    RunAgain,
+}
 
 /// A forward in progress. Updates wait until it is finished or dropped.
 #[must_use = "the forward's answer is not to be trusted until `Protected::finish` accepts this"]
 pub struct Forward {
-    pending: Pending,
-    /// No other thread could have written to the weights when it began.
+    attached: Arc<Attached>,
+    report: Report,
+    /// The scans that are queued on GPUs.
+    tickets: Tickets,
+    streams: SmallVec<[Stream; 2]>,
+    part: String,
+    tries: usize,
+    /// The state's version, and its count of changed elements, when the forward began.
+    version: u64,
+    changes: u64,
     was_alone: bool,
-    epoch: Option<u64>,
-    running: Running,
-    _share: Ticket,
+    pub(super) access: Option<Ticket>,
 }
 
-struct Running(Arc<Watcher>);
+fn tiles(part: &str) -> Tiles<'_> {
+    if part.is_empty() { Tiles::All } else { Tiles::Beneath(part) }
+}
 
-impl Drop for Running {
-    fn drop(&mut self) {
-        self.0.running.fetch_sub(1, SeqCst);
+impl Protected {
+    /// Runs `forward` between two scans, and returns its answer only if that can be trusted. If not,
+    /// the error is retryable; under [`recheck(true)`](crate::Config::recheck) it runs again instead.
+    pub fn run<T>(&self, forward: impl FnMut() -> Result<T>) -> Result<T> {
+        let is_safe_to_repeat = self.attached().config.recheck == Some(true);
+        self.run_call(
+            Call::new(if is_safe_to_repeat { Trace::None } else { Trace::Possible }),
+            forward,
+        )
+    }
+
+    /// [`Self::run`] for a forward about which more is known. It may run three times.
+    pub fn run_call<T>(&self, call: Call<'_>, mut forward: impl FnMut() -> Result<T>) -> Result<T> {
+        self.run_holding(call, || (), || (forward(), call.trace))
+    }
+
+    /// [`Self::run_call`], with `hold` from before each try until its forward ends.
+    pub(crate) fn run_holding<H, T>(
+        &self,
+        mut call: Call<'_>,
+        hold: impl Fn() -> H,
+        mut forward: impl FnMut() -> (Result<T>, Trace),
+    ) -> Result<T> {
+        loop {
+            let held = hold();
+            let ran = self.start(call).map(|begun| (begun, forward()));
+            drop(held);
+            let (begun, (output, trace)) = ran.inspect_err(|_| self.attached().deliver())?;
+            // Also if the forward failed: damage may be why, and then that is the error.
+            match begun.map(|begun| self.finish(begun, trace)).transpose()? {
+                Some(Answer::RunAgain) => call.tries += 1,
+                _ => return output,
+            }
+        }
+    }
+
+    /// The first half of [`Self::run_call`]. `None` if this forward is not guarded, because it is
+    /// part of an update or the guard is detached.
+    pub fn begin(&self, call: Call<'_>) -> Result<Option<Forward>> {
+        self.start(call).inspect_err(|_| self.attached().deliver())
+    }
+
+    fn start(&self, call: Call<'_>) -> Result<Option<Forward>> {
+        let came = Instant::now();
+        self.revive_scrubber()?;
+        let mut access = self.gate.enter(Access::Forward)?;
+        let attached = self.attached();
+        let (config, state) = (&attached.config, attached.state.lock());
+        if matches!(state.phase, Phase::Detached) || state.is_updating() {
+            drop(state);
+            // A marker would spread through all that such a forward trains.
+            if config.on_failure == OnFailure::Approximate {
+                attached.lift_markers()?;
+            }
+            return Ok(None);
+        }
+        let listing = state.serving()?.clone();
+        drop(state);
+        let streams = call.streams.map_or_else(|| attached.streams(&listing), SmallVec::from);
+        drop(listing);
+        let was_alone = attached.runtime.is_alone();
+        let context = Context { streams: &streams, was_alone, ..attached.context() };
+        attached.catch_up(context)?;
+        let (report, tickets) = attached.scan_ahead(call, came, context)?;
+
+        let state = attached.state.lock();
+        state.admit()?;
+        let (version, changes) = (state.version, state.stats.changes());
+        drop(state);
+        access.start_running();
+        let (part, tries, access) = (call.part.into(), call.tries, Some(access));
+        Ok(Some(Forward {
+            attached,
+            report,
+            tickets,
+            streams,
+            part,
+            tries,
+            version,
+            changes,
+            was_alone,
+            access,
+        }))
+    }
+
+    /// The second half of [`Self::run_call`], on any thread. `trace` is what the forward has left.
+    /// Call it even if the forward failed: damage may be why.
+    pub fn finish(&self, mut forward: Forward, trace: Trace) -> Result<Answer> {
+        let checked = forward.check();
+        let Forward { attached, report, tries, version, access, .. } = forward;
+        let mut state = attached.state.lock();
+        let has_written = state.writes.last > version;
+        state.writes.by_last_forward = has_written;
+        drop((state, access));
+        let checked = attached.leave_stuck_memory(checked, |gate| gate.enter(Access::Update).ok());
+        attached.deliver();
+        let may_rerun = match trace.max(if has_written { Trace::Possible } else { Trace::None }) {
+            Trace::None => true,
+            Trace::Possible => attached.config.recheck == Some(true),
+            Trace::UsedUp => false,
+        };
+        match checked {
+            Err(Error::Integrity(error)) if error.retryable && may_rerun && tries + 1 < TRIES => {
+                Ok(Answer::RunAgain)
+            }
+            checked => checked.map(|()| Answer::Stands(report)),
+        }
+    }
+}
+
+impl Attached {
+    fn scan_ahead(
+        &self,
+        call: Call<'_>,
+        came: Instant,
+        context: Context<'_>,
+    ) -> Result<(Report, Tickets)> {
+        let (config, streams) = (&self.config, context.streams);
+        let is_due = {
+            let state = self.state.lock();
+            state.needs_scan || state.has_failed()
+        };
+        if !config.scans_forwards() && !is_due {
+            return Ok((Report::CLEAN, Tickets::default()));
+        }
+        let tiles = match tiles(call.part) {
+            _ if is_due => Tiles::All,
+            Tiles::All => Tiles::NextShare,
+            part => part,
+        };
+        let request = ScanRequest { tiles, gpus: Gpus::Queue, streams, ..ScanRequest::WHOLE };
+        if streams.is_empty() {
+            let may_reuse = call.trace == Trace::None && config.checks_answers();
+            let is_enough = || {
+                let state = self.state.lock();
+                !is_due && (state.is_scanned_since(came) || may_reuse && state.is_freshly_scanned())
+            };
+            return Ok((self.share_scan(&is_enough, &request, context)?, Tickets::default()));
+        }
+        let _turn = self.gate.enter(Access::Scan)?;
+        let (start, report) = (Instant::now(), self.scan(&request, context)?);
+        let tickets = self.with_seal(|seal| seal.enqueue(tiles, streams, Tickets::default()))?;
+        if !tickets.are_captured() {
+            self.state.lock().count_scan(start.elapsed());
+        }
+        Ok((report, tickets))
     }
 }
 
@@ -37,166 +252,138 @@ impl Forward {
     /// Changes whenever the weights may have, so that what was computed from them can be dropped.
     /// `None` if this forward's scan is still running.
     pub fn epoch(&self) -> Option<u64> {
-        self.epoch
-    }
-}
-
-impl Core {
-    /// Does `work` as one of the forwards, with the turn. If it returns `None`, it is done again
-    /// once no other forward runs, and is told so.
-    pub(super) fn in_turn<T>(
-        &self,
-        work: impl Fn(&Arc<Watcher>, bool) -> Result<Option<T>>,
-    ) -> Result<(Ticket, T)> {
-        let share = self.gate.enter(Right::Share)?;
-        let turn = self.gate.enter(Right::Turn)?;
-        if let Some(done) = work(&self.watcher(), false)? {
-            return Ok((share, done));
-        }
-        drop((turn, share));
-        let _own = self.gate.enter(Right::Own)?;
-        let done = work(&self.watcher(), true)?;
-        Ok((self.gate.enter(Right::Share)?, done.expect("nothing waits once all is quiet")))
-    }
-}
-
-impl Protected {
-    /// Scans and repairs the weights, and runs `forward` on them. Its answer is returned only if it
-    /// can be trusted. Under [`Config::recheck`](crate::Config::recheck) it may run three times.
-    pub fn run<T>(&self, forward: impl FnMut() -> Result<T>) -> Result<T> {
-        self.run_holding((), forward)
+        self.tickets.is_empty().then_some(self.version)
     }
 
-    /// [`Self::run`], which drops `held` before it calls any handler of the user's.
-    pub(crate) fn run_holding<T>(
-        &self,
-        held: impl Sized,
-        forward: impl FnMut() -> Result<T>,
-    ) -> Result<T> {
-        let answer = self.attempt(forward);
-        drop(held);
-        self.deliver();
-        answer
-    }
-
-    fn attempt<T>(&self, mut forward: impl FnMut() -> Result<T>) -> Result<T> {
-        let mut tries = 0;
-        loop {
-            tries += 1;
-            let answer = self.begin().and_then(|begun| {
-                let output = forward();
-                // Also if the forward failed: damage may be why, and then that is the error.
-                begun.map_or(Ok(()), |begun| self.finish(begun)).and(output)
-            });
-            match answer {
-                Err(Error::Integrity(error)) if error.retryable && self.may_retry(tries) => {}
-                answer => return answer,
+    /// Fails unless the forward has run on the sealed weights.
+    fn check(&mut self) -> Result<()> {
+        let (attached, ended, streams) =
+            (self.attached.clone(), Instant::now(), self.streams.clone());
+        let context =
+            Context { streams: &streams, was_alone: self.was_alone, ..attached.context() };
+        let checks = attached.config.checks_answers();
+        let Ok(listing) = attached.listing() else {
+            // The forward has outlasted the guard's hold on the weights.
+            if !self.tickets.is_empty() && !self.tickets.are_captured() {
+                let receipts =
+                    attached.runtime.block_on(|| std::mem::take(&mut self.tickets).wait())?;
+                let error =
+                    attached.with_seal(|seal| Ok(seal.exposure_error(receipts.exposure())))?;
+                error.map_or(Ok(()), Err)?;
             }
+            return attached.state.lock().require_no_fault_since(self.version);
+        };
+        if self.tickets.are_captured()
+            || self.tickets.is_empty()
+                && !streams.is_empty()
+                && attached.with_seal(|seal| seal.is_capturing(&streams))?
+        {
+            return self.finish_capture(&listing, context);
         }
-    }
-
-    /// For bindings: whether a forward that has met a retryable error this often runs again.
-    #[doc(hidden)]
-    pub fn may_retry(&self, tries: usize) -> bool {
-        tries < TRIES && self.core.watcher().config().recheck
-    }
-
-    /// For bindings: the first half of [`Self::run`]. `None` if this forward is not guarded, because
-    /// it is part of an update or the guard is detached.
-    #[doc(hidden)]
-    pub fn begin(&self) -> Result<Option<Forward>> {
-        self.revive_scrubber()?;
-        let begin = |watcher: &Arc<Watcher>, is_quiet: bool| {
-            let Ok(listing) = watcher.listing() else { return Ok(Some(None)) };
-            if listing.hold.is_none() && !is_quiet && self.core.gate.is_owned() {
-                // A marker would spread through all that such a forward trains.
-                if watcher.config().on_failure == OnFailure::Approximate {
-                    watcher.lift_markers()?;
-                }
-                return Ok(Some(None));
-            }
-            let streams = watcher.streams(&listing, true);
-            drop(listing);
-            let request =
-                Request { streams: &streams, queued: true, ..Request::now(Extent::Share) };
-            let was_alone = watcher.runtime.is_alone();
-            let Some(pending) = watcher.scan(&request, is_quiet, watcher.config().on_update)?
-            else {
-                return Ok(None);
+        let (mut spoilt, mut is_checked_on_gpus) = (None, false);
+        let is_settled = attached.is_settled()?;
+        if !self.tickets.is_empty() {
+            // A scan that is queued now would take the forward's own writes for faults.
+            (spoilt, is_checked_on_gpus) =
+                self.collect_gpu_result(checks && is_settled, context)?;
+        }
+        if !is_settled {
+            attached.catch_up(context)?;
+        }
+        if self.part.is_empty() {
+            attached.state.lock().writes.confirm(self.version, context.on_update);
+        }
+        spoilt = attached.confirm_repairs(Some(&streams))?.or(spoilt);
+        let is_all_queued = is_checked_on_gpus && streams.len() == listing.devices.len();
+        if checks && !is_all_queued && spoilt.as_ref().is_none_or(|error| error.retryable) {
+            let gpus = if is_checked_on_gpus { Gpus::Queue } else { Gpus::Wait };
+            let keeps_bounds = attached.config.statistics == Statistics::Live;
+            let request = ScanRequest {
+                tiles: tiles(&self.part),
+                gpus,
+                streams: &streams,
+                leave_out: &[],
+                keeps_bounds,
             };
-            if let Some(refusal) = &watcher.listing()?.refusal {
-                return Err(Error::Busy(refusal.clone()));
-            }
-            let epoch = streams.is_empty().then(|| watcher.epoch.load(SeqCst));
-            watcher.running.fetch_add(1, SeqCst);
-            Ok(Some(Some((pending, was_alone, epoch, Running(watcher.clone())))))
-        };
-        let (_share, begun) = self.core.in_turn(begin)?;
-        Ok(begun.map(|(pending, was_alone, epoch, running)| Forward {
-            pending,
-            was_alone,
-            epoch,
-            running,
-            _share,
-        }))
+            let is_enough = || attached.state.lock().is_scanned_since(ended);
+            self.report.add_later(attached.share_scan(&is_enough, &request, context)?);
+        }
+        let state = attached.state.lock();
+        state.require_agreement()?;
+        state.require_sound()?;
+        // Without a queued check, nothing tells when another thread's scan on a GPU made its repairs.
+        let is_in_doubt = checks && !is_checked_on_gpus && !streams.is_empty() && !self.was_alone;
+        if is_in_doubt && state.stats.changes() != self.changes {
+            spoilt.get_or_insert(IntegrityError::new(Cause::ChangedDuringForward, Vec::new()));
+        }
+        spoilt.map_or_else(|| state.require_no_fault_since(self.version), |error| Err(error.into()))
     }
 
-    /// For bindings: the second half of [`Self::run`].
-    #[doc(hidden)]
-    pub fn finish(&self, forward: Forward) -> Result<()> {
-        let Forward { mut pending, was_alone, running, _share, .. } = forward;
-        let (watcher, config) = (&running.0, running.0.config());
-        let listing = watcher.held_listing().ok();
-        let is_current = listing.as_ref().is_some_and(|listing| listing.is_current());
-        let was_queued = pending.is_queued();
-        let heard = match was_queued {
-            true => watcher.call(|guard| guard.collect(&mut pending, is_current)),
-            false => Ok(()),
-        };
-        let is_plain = is_current && heard.is_ok() && !config.recheck;
-        if is_plain
-            && !watcher.guard.has_to_confirm(&pending)
-            && watcher.notes.lock().provisional.is_empty()
-        {
-            return Ok(());
+    /// Waits for the scans on GPUs, having queued one more behind the forward if it `is_wanted`.
+    /// Returns the error for what the forward ran on, and whether that second scan was made.
+    fn collect_gpu_result(
+        &mut self,
+        is_wanted: bool,
+        context: Context<'_>,
+    ) -> Result<(Option<IntegrityError>, bool)> {
+        let (attached, start) = (self.attached.clone(), Instant::now());
+        let is_checked = is_wanted && self.enqueue_check()?;
+        let receipts = attached.runtime.block_on(|| std::mem::take(&mut self.tickets).wait())?;
+        let _turn = attached.gate.enter(Access::Scan)?;
+        let collected = attached.collect(|seal| seal.collect(&receipts), context);
+        let mut state = attached.state.lock();
+        if is_checked && self.streams.len() == state.listing.devices.len() {
+            state.count_scan(start.elapsed());
+        } else {
+            state.stats.scan_time += start.elapsed();
         }
+        let (report, spoilt) = collected?;
+        self.report.add_later(report);
+        Ok((spoilt, is_checked))
+    }
 
-        drop(listing);
-        let _turn = self.core.gate.enter(Right::Turn)?;
-        if watcher.held_listing().is_err() {
-            // The forward itself has detached the guard, or has given it new options.
-            let is_replaced = !Arc::ptr_eq(watcher, &self.core.watcher());
-            if config.recheck && (watcher.call(|guard| guard.can_recheck(&pending))? || is_replaced)
-            {
-                return Err(IntegrityError::new(Cause::Disturbed, Vec::new()).into());
+    /// Returns false if the weights have been sealed again since the scan ahead was queued.
+    fn enqueue_check(&mut self) -> Result<bool> {
+        let Self { attached, tickets, part, streams, .. } = self;
+        let _turn = attached.gate.enter(Access::Scan)?;
+        attached.with_seal(|seal| {
+            if !seal.can_follow(tickets) && !tickets.are_captured() {
+                return Ok(false);
             }
-            return heard;
+            *tickets = seal.enqueue(tiles(part), streams, std::mem::take(tickets))?;
+            Ok(true)
+        })
+    }
+
+    /// Nothing has run, so nothing is waited for. What the forward has written, every replay will.
+    fn finish_capture(&mut self, listing: &Listing, context: Context<'_>) -> Result<()> {
+        let attached = &self.attached;
+        if !listing.is_current() {
+            let _turn = attached.gate.enter(Access::Scan)?;
+            let written = attached.list()?.changes;
+            let written =
+                names(written.iter().filter(|c| c.is_in_place && c.own_writes != OwnWrites::Never));
+            if let Some((first, others)) = written.split_first() {
+                attached.state.lock().writes.by_graphs.extend(written.iter().cloned());
+                let now = attached.list()?;
+                if now.changes.is_empty() {
+                    attached.accept(
+                        &now,
+                        &|_| Claim::Untouched,
+                        Writer::Forward,
+                        context.streams,
+                    )?;
+                }
+                let (first, more) = (printable(first), and_more(others.len()));
+                let text =
+                    format!("a captured graph writes to {first}{more}, which is no longer guarded");
+                attached.log(Line::new("own-write", text));
+            }
+            attached.follow_records(context)?;
         }
-        let alone = was_alone && watcher.runtime.is_alone();
-        if was_queued && !alone && config.on_update != OnUpdate::Repair {
-            // The forward may have written to a tensor in which a flip was rightly repaired.
-            let mut events = pending.report.events.clone();
-            events.retain(|event| (event.old_bits ^ event.new_bits).count_ones() > 1);
-            watcher.undo_race(&events, &[])?;
+        if attached.config.checks_answers() && !self.tickets.is_empty() {
+            self.enqueue_check()?;
         }
-        let had_doubts = !watcher.notes.lock().provisional.is_empty();
-        match watcher.settle(Moment::After { alone }, true) {
-            // The answer may be a mixture, but only `recheck` promises to notice that.
-            Err(Error::WeightsChanged(_)) if !config.recheck && !had_doubts => return heard,
-            settled => settled?,
-        };
-        let now = Request { streams: &pending.streams, ..Request::now(Extent::Whole) };
-        if heard.is_err() && watcher.call(Guard::is_wary) {
-            watcher.scan(&now, true, config.on_update)?;
-        }
-        heard?;
-        let held = watcher.confirm(&pending);
-        if config.recheck
-            && is_passing(&held)
-            && let Some(second) = watcher.scan(&now, true, config.on_update)?
-        {
-            pending.rechecked(second)?;
-        }
-        held
+        Ok(())
     }
 }

@@ -1,16 +1,21 @@
-//! The protocol between an engine and its guard. It holds every decision about updates, threads and
-//! damage, so that an [`Adapter`] holds none.
+//! The policy: who may run, when to scan, what is a fault and what an update, and what the user is
+//! told. It holds every such decision, so that an [`Adapter`] holds none.
 
 mod adapter;
-mod follow;
+mod attached;
+mod classify;
+mod fixed;
 mod forward;
 mod gate;
 mod listing;
-mod news;
+mod log;
+mod messages;
+mod records;
 mod scan;
 mod scrub;
+mod state;
+mod stuck;
 mod update;
-mod watcher;
 
 use std::fmt;
 use std::sync::Arc;
@@ -18,17 +23,22 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::SystemTime;
 
 pub use self::adapter::{Adapter, Hold, OwnWrites, Weight, Weights};
-use self::follow::{Moment, Settled};
-pub use self::forward::Forward;
-use self::gate::{Gate, Right};
-pub use self::news::News;
+use self::attached::Attached;
+pub(crate) use self::fixed::FixedRegions;
+pub use self::fixed::{Guard, Pending, Update};
+pub use self::forward::{Answer, Call, Forward, Trace};
+use self::gate::{Access, Gate};
+pub use self::messages::Messages;
+pub use self::scrub::GRACE;
+use self::scrub::Scrubber;
 pub use self::update::{Scope, Updating};
-use self::watcher::Watcher;
 use crate::config::Config;
 use crate::error::{Cause, Error, IntegrityError, Result};
+use crate::log::Line;
+use crate::region::Region;
 use crate::report::{Coverage, Event, Health, Report, Stats};
-use crate::runtime::Native;
-use crate::seal::{Extent, Guard, Request, Scrubber};
+pub use crate::runtime::Runtime;
+use crate::seal::{ScanRequest, Seal, Tiles};
 use crate::support::forks::Lock;
 
 /// An engine's weights under a guard. Threads may share it.
@@ -60,146 +70,151 @@ use crate::support::forks::Lock;
 /// # Ok::<(), bitmend::Error>(())
 /// ```
 pub struct Protected {
-    /// First, so that it stops before anything else is dropped.
     scrubber: Lock<Option<Scrubber>>,
     /// The count of forks when the scrubber was last started.
     scrubbing_since: AtomicU64,
-    core: Arc<Core>,
-}
-
-/// What the scrubber shares.
-struct Core {
     gate: Arc<Gate>,
-    watcher: Lock<Arc<Watcher>>,
-    news: Arc<news::Queue>,
+    /// Only [`Self::reconfigure`] replaces it.
+    attached: Lock<Arc<Attached>>,
 }
 
-impl Core {
-    fn watcher(&self) -> Arc<Watcher> {
-        self.watcher.lock().clone()
-    }
-}
+const NEVER: u64 = u64::MAX;
 
 impl Protected {
     /// Seals the engine's weights as they are now, or as [`Config::seal`] says they should be.
     pub fn new(adapter: impl Adapter + 'static, config: Config) -> Result<Self> {
-        let runtime = config.runtime.clone().unwrap_or_else(|| Arc::new(Native));
-        let news = news::Queue::new(&config);
-        let watcher = Watcher::new(Box::new(adapter), news.connect(config), runtime.clone())?;
-        let core = Core { gate: Gate::new(runtime), watcher: Lock::new(Arc::new(watcher)), news };
-        let (scrubber, scrubbing_since) = (Lock::default(), AtomicU64::new(u64::MAX));
-        let protected = Self { scrubber, scrubbing_since, core: Arc::new(core) };
+        let gate = Gate::new(config.threads_of_caller());
+        let attached = Attached::new(Box::new(adapter), config, gate.clone(), Arc::default())?;
+        let (scrubber, attached) = (Lock::default(), Lock::new(Arc::new(attached)));
+        let protected = Self { scrubber, scrubbing_since: AtomicU64::new(NEVER), gate, attached };
         protected.revive_scrubber()?;
-        protected.deliver();
+        protected.attached().deliver();
         Ok(protected)
     }
 
-    /// For bindings: seals again under other options, which must not take in damage or an update
-    /// that nobody declared. If that fails, nothing has changed.
-    #[doc(hidden)]
+    /// Seals again under other options, and starts the totals afresh. That must take in neither damage
+    /// nor an update that nobody declared. If it fails, nothing has changed.
     pub fn reconfigure(&self, adapter: impl Adapter + 'static, config: Config) -> Result<()> {
-        let (_own, old) = (self.core.gate.enter(Right::Own)?, self.core.watcher());
-        let pending = old.scan(&Request::now(Extent::Whole), true, old.config().on_update)?;
-        if let Some(damaged) =
-            pending.map(|p| p.report.damaged).filter(|damaged| !damaged.is_empty())
-        {
-            return Err(IntegrityError::new(Cause::BeyondRepair, damaged).into());
-        }
-        let new =
-            Watcher::new(Box::new(adapter), self.core.news.connect(config), old.runtime.clone())?;
-        new.epoch.store(old.epoch.load(SeqCst) + 1, SeqCst);
-        *self.core.watcher.lock() = Arc::new(new);
-        old.detach();
-        Ok(())
+        self.alone(|old| {
+            old.follow_records(old.context())?;
+            let damaged = old.scan(&ScanRequest::WHOLE, old.context())?.damaged;
+            if !damaged.is_empty() {
+                return Err(IntegrityError::new(Cause::BeyondRepair, damaged).into());
+            }
+            let new =
+                Attached::new(Box::new(adapter), config, old.gate.clone(), old.messages.clone())?;
+            let version = old.state.lock().version;
+            new.state.lock().version = version + 1;
+            *self.attached.lock() = Arc::new(new);
+            old.detach();
+            self.scrubbing_since.store(NEVER, SeqCst);
+            Ok(())
+        })?;
+        self.revive_scrubber()
     }
 
-    /// Does now what a forward does first; see [`Guard::scan`].
+    /// With `repair`, scans and repairs now, as ahead of a forward; damage that has to be left is then
+    /// an [`IntegrityError`]. Without `repair` nothing is written, and all damage is in the report,
+    /// whatever [`Config::scan_fraction`] is.
+    ///
+    /// On a GPU it first waits for all work there, on any stream.
     pub fn scan(&self, repair: bool) -> Result<Report> {
-        self.scan_tiles(repair.then(|| Request::now(Extent::Share)))
+        let request = ScanRequest { tiles: Tiles::NextShare, ..ScanRequest::WHOLE };
+        match repair {
+            true => self.confirmed(|attached| {
+                attached.counted(|| attached.scan(&request, attached.context()))
+            }),
+            false => self.in_turn(|attached| {
+                let report = attached.counted(|| attached.with_seal(Seal::inspect))?;
+                attached.tell(Vec::new(), &report);
+                Ok(report)
+            }),
+        }
     }
 
-    /// For bindings: repairs all that can be, ahead of a copy of the weights, and fails if damage
-    /// would be copied. An update is no damage, whether it is declared or not.
-    #[doc(hidden)]
+    /// Repairs all that can be, ahead of a copy of the weights, and fails if damage would be copied.
+    /// An update is no damage, whether it is declared or not.
     pub fn before_copy(&self) -> Result<()> {
-        match self.scan_tiles(Some(Request { is_counted: false, ..Request::now(Extent::Whole) })) {
-            Ok(_) | Err(Error::WeightsChanged(_) | Error::Busy(_)) => Ok(()),
+        let scanned =
+            self.confirmed(|attached| attached.scan(&ScanRequest::WHOLE, attached.context()));
+        match scanned {
+            Ok(_) | Err(Error::WeightsChanged(_)) => Ok(()),
+            Err(Error::Busy(_)) if self.attached().listing().is_err() => Ok(()),
             Err(error) => Err(error),
         }
     }
 
-    /// Makes this pass, or with `None` only looks.
-    fn scan_tiles(&self, request: Option<Request<'_>>) -> Result<Report> {
-        self.in_turn(|watcher, is_quiet| {
-            let Some(request) = &request else {
-                let is_settled = watcher.settle(Moment::Looking, is_quiet)? != Settled::NotYet;
-                return is_settled.then(|| watcher.call(|guard| guard.scan(false))).transpose();
-            };
-            let pending = watcher.scan(request, is_quiet, watcher.config().on_update)?;
-            pending.map(|pending| watcher.confirm(&pending).map(|()| pending.report)).transpose()
-        })
-    }
-
-    /// Fails while known damage remains, without a scan; see [`Guard::poll`].
+    /// Collects what scans found that ran without the host, and fails while known damage remains.
+    /// It starts no scan.
+    ///
+    /// After replaying a CUDA graph, call it before using the output: it waits for the graph's scans,
+    /// and fails with a [retryable](IntegrityError::retryable) error if a replay ran on damage, or was
+    /// not scanned.
     pub fn poll(&self) -> Result<Report> {
-        self.in_turn(|watcher, is_quiet| {
-            if watcher.settle(Moment::Before, is_quiet)? == Settled::NotYet {
-                return Ok(None);
-            }
-            let polled = watcher.call(Guard::poll);
-            if watcher.notes.lock().refused.is_some()
-                || polled.is_err() && watcher.call(Guard::is_wary)
-            {
-                // Only a scan can tell whether that change is still there, and what it is.
-                watcher.scan(&Request::now(Extent::Whole), true, watcher.config().on_update)?;
-            }
-            if polled.is_err() && watcher.config().retire {
-                watcher.relocate()?;
-            }
-            polled.map(Some)
+        self.confirmed(|attached| {
+            let (report, spoilt) = attached.collect(Seal::collect_replays, attached.context())?;
+            attached.state.lock().require_sound()?;
+            let spoilt = spoilt.or(attached.with_seal(|seal| Ok(seal.stuck_error()))?);
+            spoilt.map_or(Ok(report), |error| Err(error.into()))
         })
     }
 
-    fn in_turn<T>(&self, work: impl Fn(&Arc<Watcher>, bool) -> Result<Option<T>>) -> Result<T> {
-        let done = self.core.in_turn(work).map(|(_share, done)| done);
-        self.deliver();
+    /// Does `work` beside the forwards, once the records have been followed.
+    fn in_turn<T>(&self, work: impl FnOnce(&Attached) -> Result<T>) -> Result<T> {
+        let done = self.gate.enter(Access::Forward).and_then(|_access| {
+            let (_turn, attached) = (self.gate.enter(Access::Scan)?, self.attached());
+            attached.follow_records(attached.context()).and_then(|()| work(&attached))
+        });
+        self.attached().deliver();
         done
     }
 
-    /// The totals so far.
-    pub fn stats(&self) -> Stats {
-        self.core.watcher().call(Guard::stats)
+    /// [`Self::in_turn`] for repairs that no forward follows, so that they are confirmed at once.
+    fn confirmed(&self, work: impl FnOnce(&Attached) -> Result<Report>) -> Result<Report> {
+        let done = self.in_turn(|attached| {
+            let report = work(attached)?;
+            let relapse = attached.with_seal(|seal| seal.confirm(None))?;
+            relapse.map_or(Ok(report), |error| Err(error.into()))
+        });
+        let attached = self.attached();
+        let done = attached.leave_stuck_memory(done, |gate| gate.enter(Access::Update).ok());
+        attached.deliver();
+        done
     }
 
-    /// The latest repairs; see [`Guard::history`].
+    /// Does `work` while no other thread's forward or scan runs.
+    fn alone<T>(&self, work: impl FnOnce(&Attached) -> Result<T>) -> Result<T> {
+        let done = self.gate.enter(Access::Update).and_then(|_access| work(&self.attached()));
+        self.attached().deliver();
+        done
+    }
+
+    /// Lends the regions, while no forward or scan runs and their memory is held.
+    pub fn with_regions<T>(&self, work: impl FnOnce(&[Region]) -> Result<T>) -> Result<T> {
+        self.alone(|attached| {
+            let listed = attached.list()?;
+            work(&listed.regions)
+        })
+    }
+
+    /// The totals so far. It never waits.
+    pub fn stats(&self) -> Stats {
+        self.attached().state.lock().stats
+    }
+
+    /// The last 256 repairs, oldest first, each with the time at which it was reported.
     pub fn history(&self) -> Vec<(SystemTime, Event)> {
-        self.core.watcher().call(Guard::history)
+        self.attached().log.lock().history.iter().cloned().collect()
     }
 
     /// What is guarded and what is not. It is empty once detached.
     pub fn coverage(&self) -> Coverage {
-        self.core.watcher().coverage()
+        self.attached().coverage()
     }
 
     /// How the weights were at the last scan. It never waits, even during an update.
     pub fn health(&self) -> Health {
-        self.core.watcher().health()
-    }
-
-    /// Lends the regions, while no forward or scan runs and their memory is held.
-    pub(crate) fn with_regions<T>(
-        &self,
-        work: impl FnOnce(&[crate::Region]) -> Result<T>,
-    ) -> Result<T> {
-        self.alone(|| {
-            let weights = self.core.watcher().adapter.weights()?;
-            work(&listing::regions(&weights))
-        })?
-    }
-
-    /// Does `work`, which changes no weight, while no forward or scan runs.
-    pub(crate) fn alone<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
-        self.core.gate.enter(Right::Own).map(|_own| work())
+        self.attached().state.lock().health()
     }
 
     /// Lets go of the weights for good; forwards are no longer guarded. The totals remain.
@@ -207,53 +222,54 @@ impl Protected {
         let scrubber = self.scrubber.lock().take();
         drop(scrubber);
         // Running forwards need not be waited for, but another thread's update must be.
-        let share = self.core.gate.enter(Right::Share);
-        let turn = self.core.gate.enter(Right::Turn);
-        self.core.watcher().detach();
-        drop((turn, share));
-        self.deliver();
-    }
-
-    /// For bindings: what this thread's calls have to tell the user.
-    #[doc(hidden)]
-    pub fn take_news(&self) -> Option<News> {
-        self.core.news.take()
-    }
-
-    /// True if this thread is inside a forward or an update.
-    pub(crate) fn is_entered(&self) -> bool {
-        self.core.gate.is_held_here()
-    }
-
-    /// Tells the user, unless this thread is inside a forward or an update, which will do so.
-    fn deliver(&self) {
-        if self.core.news.is_automatic() && !self.is_entered() {
-            self.core.news.deliver();
-        }
+        let access = (self.gate.enter(Access::Forward), self.gate.enter(Access::Scan));
+        self.attached().detach();
+        drop(access);
+        self.attached().deliver();
     }
 
     /// Adds an adapter's own line to the log.
-    #[cfg(feature = "onnx")]
-    pub(crate) fn log(&self, line: crate::log::Line) {
-        self.core.watcher().log(line);
-        self.deliver();
+    pub fn log(&self, line: Line) {
+        self.attached().log(line);
+        self.attached().deliver();
     }
 
-    /// Grows whenever tensors may have moved.
-    #[cfg(feature = "torch")]
-    pub(crate) fn seals(&self) -> u64 {
-        self.core.watcher().seals.load(SeqCst)
+    /// For a [`Runtime`], which calls the user's handlers itself: what this thread's calls have to tell.
+    pub fn take_messages(&self) -> Option<Messages> {
+        self.attached().messages.take()
     }
 
-    /// The guard over the regions, for tests and benchmarks.
-    pub(crate) fn guard(&self) -> Guard {
-        self.core.watcher().guard.twin()
+    /// True if this thread is inside a forward or an update.
+    pub fn is_entered(&self) -> bool {
+        self.gate.is_held_here(&[Access::Forward, Access::Update])
+    }
+
+    /// Lends the seal, for campaigns, tests and benchmarks.
+    pub(crate) fn with_seal<T: Send>(
+        &self,
+        work: impl FnOnce(&mut Seal) -> Result<T> + Send,
+    ) -> Result<T> {
+        let (_access, attached) = (self.gate.enter(Access::Forward)?, self.attached());
+        let _hold = attached.listing()?;
+        attached.with_seal(work)
+    }
+
+    fn attached(&self) -> Arc<Attached> {
+        self.attached.lock().clone()
+    }
+}
+
+impl Drop for Protected {
+    /// A forward that was never finished must not keep the scrubber or a GPU at the weights.
+    fn drop(&mut self) {
+        let scrubber = self.scrubber.lock().take();
+        drop(scrubber);
+        self.attached().close();
     }
 }
 
 impl fmt::Debug for Protected {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let watcher = self.core.watcher();
-        f.debug_struct("Protected").field("config", watcher.config()).finish_non_exhaustive()
+        f.debug_struct("Protected").field("config", &self.attached().config).finish_non_exhaustive()
     }
 }

@@ -1,245 +1,282 @@
-//! A scan that undoes no deliberate write: what it finds is judged before anything is repaired.
+//! A scan that undoes no update: what it finds is classified before anything is repaired.
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::ops::ControlFlow::{Break, Continue};
 use std::time::{Duration, Instant};
 
-use super::follow::{Moment, Settled};
-use super::listing::names;
-use super::watcher::Watcher;
+use super::adapter::OwnWrites;
+use super::attached::Attached;
+use super::classify;
+use super::gate::Access;
+use super::listing::{Change, ChangeKind, names};
+use super::records::Context;
+use super::state::WholeScan;
+use crate::backend::{Exposure, Lost, memory};
 use crate::config::OnUpdate;
-use crate::error::{Cause, Error, IntegrityError, Result, WeightsChanged};
-use crate::log::Line;
-use crate::report::Event;
-use crate::seal::{Claim, Extent, Finding, Found, Guard, Occasion, Pass, Pending, Request};
-use crate::support::text::printable;
+use crate::error::{Error, IntegrityError, Result};
+use crate::report::Report;
+use crate::seal::{DirtyTiles, Gpus, ScanRequest, ScanResult, Seal, TensorChange};
 
-/// Weights that never stand still are judged after this long all the same.
+/// Weights that never stand still are classified after this long all the same.
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
 /// Tensors that another thread writes to without pause are left out of a scan after so many tries.
 const MOST_INTERRUPTIONS: usize = 3;
-/// The most bytes of stuck memory that a process holds in whole tensors.
-const MOST_RELOCATED: usize = 1 << 30;
-static RELOCATED: AtomicUsize = AtomicUsize::new(0);
 
-/// How a pass has ended.
-pub(super) enum Scanned {
-    Done(Pending),
-    /// The engine has recorded a change meanwhile.
+/// How one pass over the weights has ended.
+enum Pass {
+    Done(ScanResult),
+    /// It has met changes that may be meant, and has left them. The records will tell.
     Interrupted,
-    /// These tensors were rewritten without a record. Nothing has been written.
-    Updated(Vec<String>),
-    Doubtful(Found, IntegrityError),
+    /// The changes may still be under way, and have been given time.
+    Unsettled,
+    /// The scrubber leaves these tensors for a forward to classify.
+    Deferred(Vec<String>),
 }
 
-pub(super) fn unrecorded(tensor: &str) -> WeightsChanged {
-    WeightsChanged::new(tensor, "has been given new values, by a write that nothing recorded,")
+/// What the passes of one scan remember.
+#[derive(Default)]
+struct Passes {
+    last: Vec<Lost>,
+    deadline: Option<Instant>,
 }
 
-impl Watcher {
+impl Attached {
+    /// Scans until the weights are as sealed. The records have just been followed.
+    pub fn scan(&self, request: &ScanRequest<'_>, context: Context<'_>) -> Result<Report> {
+        let (mut passes, mut interruptions) = (Passes::default(), 0);
+        let mut being_written = Vec::new();
+        loop {
+            // Another thread may have refused a change while this one waited for its turn.
+            if interruptions > 0 || !self.state.lock().unsealed.is_empty() {
+                self.follow_records(context)?;
+            }
+            let (listing, injections, began) =
+                (self.listing()?, memory::injections(), Instant::now());
+            let request = ScanRequest { leave_out: &being_written, ..*request };
+            match self.pass(&request, context.on_update, &mut passes) {
+                Ok(Pass::Done(ScanResult { report, error, is_whole })) => {
+                    let mut state = self.state.lock();
+                    state.last_error = None;
+                    state.needs_scan &= !is_whole;
+                    // A GPU has waited only for this thread's streams.
+                    if is_whole
+                        && report.damaged.is_empty()
+                        && listing.is_on_host()
+                        && !request.keeps_bounds
+                    {
+                        state.whole_scan =
+                            Some(WholeScan { began, ended: Instant::now(), injections });
+                    }
+                    return error.map_or(Ok(report), |error| Err(error.into()));
+                }
+                Ok(Pass::Unsettled) => {}
+                Ok(Pass::Deferred(tensors)) => {
+                    self.state.lock().needs_scan = true;
+                    being_written.extend(tensors);
+                }
+                Ok(Pass::Interrupted) if request.gpus == Gpus::Look => return Ok(Report::CLEAN),
+                Ok(Pass::Interrupted) => {
+                    interruptions += 1;
+                    if interruptions >= MOST_INTERRUPTIONS && listing.is_on_host() {
+                        being_written.extend(self.recorded(&being_written)?);
+                    }
+                }
+                Err(error @ Error::Device(_)) => {
+                    self.state.lock().last_error = Some(error.to_string());
+                    return Err(error);
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    /// Does some scanning as one of the scans in the totals.
+    pub fn counted<T>(&self, scan: impl FnOnce() -> Result<T>) -> Result<T> {
+        let (start, done) = (Instant::now(), scan());
+        if matches!(done, Ok(_) | Err(Error::Integrity(_))) {
+            self.state.lock().count_scan(start.elapsed());
+        }
+        done
+    }
+
+    /// Scans, unless another thread's scan is enough or becomes so while this one waits.
+    pub fn share_scan(
+        &self,
+        is_enough: &(dyn Fn() -> bool + Sync),
+        request: &ScanRequest<'_>,
+        context: Context<'_>,
+    ) -> Result<Report> {
+        match self.gate.enter_unless(Access::Scan, is_enough)? {
+            Some(_turn) if !is_enough() => self.counted(|| self.scan(request, context)),
+            _ => Ok(Report::CLEAN),
+        }
+    }
+
+    /// Repairs all tensors but these. Any that turn out to be rewritten are noted as unsealed, and
+    /// damage that stays is left for the next scan to report.
+    pub fn repair_others(&self, mut leave_out: Vec<String>) -> Result<()> {
+        let mut passes = Passes::default();
+        loop {
+            leave_out.extend(names(&self.state.lock().unsealed));
+            let request =
+                ScanRequest { leave_out: &leave_out, keeps_bounds: true, ..ScanRequest::WHOLE };
+            match self.pass(&request, self.config.on_update, &mut passes) {
+                Ok(Pass::Done(_)) | Err(Error::Integrity(_)) => return Ok(()),
+                Ok(_) => leave_out.extend(self.recorded(&leave_out)?),
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    /// Deals with what scans on a GPU have found without the host. Returns their report, and the
+    /// error for the forwards that were queued behind them.
+    pub fn collect(
+        &self,
+        fetch: impl FnOnce(&mut Seal) -> Result<DirtyTiles> + Send,
+        context: Context<'_>,
+    ) -> Result<(Report, Option<IntegrityError>)> {
+        let mut exposure = None;
+        let fetch = |seal: &mut Seal| fetch(seal).inspect(|dirty| exposure = dirty.exposure);
+        let request = ScanRequest { streams: context.streams, ..ScanRequest::WHOLE };
+        let mut report = Report::CLEAN;
+        match self.resolve(
+            fetch,
+            &request,
+            context.on_update,
+            &mut Passes::default(),
+            &mut report,
+        )? {
+            Pass::Done(ScanResult { error: Some(error), .. }) => return Err(error.into()),
+            Pass::Done(result) => report.absorb(result.report),
+            _ => {
+                self.follow_records(context)?;
+                report.absorb(self.scan(&request, context)?);
+            }
+        }
+        let error = match exposure.filter(|&exposure| exposure != Exposure::None) {
+            Some(exposure) => self.with_seal(|seal| Ok(seal.exposure_error(exposure)))?,
+            None => None,
+        };
+        Ok((report, error))
+    }
+
     /// The tensors that the engine has recorded a change to, other than those in `known`.
     fn recorded(&self, known: &[String]) -> Result<Vec<String>> {
-        let listing = self.held_listing()?;
-        if listing.is_current() {
-            return Ok(Vec::new());
-        }
-        let mut changed = names(&self.changes(&listing, &self.adapter.weights()?));
+        let mut changed =
+            if self.listing()?.is_current() { Vec::new() } else { names(&self.list()?.changes) };
+        changed.extend(names(&self.state.lock().unsealed));
         changed.retain(|name| !known.contains(name));
         Ok(changed)
     }
 
-    /// One pass, on weights whose records have just been found current.
-    pub fn pass(&self, request: &Request<'_>) -> Result<Scanned> {
-        let judges = self.config().on_update != OnUpdate::Repair;
-        let (mut agreed, mut last, mut deadline) = (None, None::<Found>, None);
-        loop {
-            let repairs = agreed.is_some();
-            let found = match self.call(|guard| guard.pass(request, agreed.take())) {
-                Ok(Pass::Found(found)) => found,
-                Ok(Pass::Made(pending)) => {
-                    if pending.report.repaired + pending.report.approximate > 0 {
-                        self.epoch.fetch_add(1, SeqCst);
-                    }
-                    let raced = repairs
-                        && judges
-                        && self.undo_race(&pending.report.events, request.leave_out)?;
-                    // A scan that is queued has to be heard, and the forward's end looks again.
-                    return Ok(if raced && !pending.is_queued() {
-                        Scanned::Interrupted
-                    } else {
-                        Scanned::Done(pending)
-                    });
-                }
-                Err(Error::Integrity(error)) => {
-                    self.epoch.fetch_add(1, SeqCst);
-                    if error.cause == Cause::Overtaken && self.call(Guard::is_wary) {
-                        continue;
-                    } else if repairs && !self.recorded(request.leave_out)?.is_empty() {
-                        return Ok(Scanned::Interrupted);
-                    }
-                    return Err(error.into());
-                }
-                Err(error) => return Err(error),
-            };
-            if !self.recorded(request.leave_out)?.is_empty() {
-                return Ok(Scanned::Interrupted);
+    fn pass(
+        &self,
+        request: &ScanRequest<'_>,
+        on_update: OnUpdate,
+        passes: &mut Passes,
+    ) -> Result<Pass> {
+        self.resolve(
+            |seal| seal.find(request),
+            request,
+            on_update,
+            passes,
+            &mut Report::CLEAN.clone(),
+        )
+    }
+
+    /// Classifies what `find` finds, and repairs it if it is a fault. If not, `left` gets what a GPU
+    /// has rightly repaired.
+    fn resolve(
+        &self,
+        find: impl FnOnce(&mut Seal) -> Result<DirtyTiles> + Send,
+        request: &ScanRequest<'_>,
+        on_update: OnUpdate,
+        passes: &mut Passes,
+        left: &mut Report,
+    ) -> Result<Pass> {
+        let found = self.with_seal(|seal| {
+            let dirty = find(seal)?;
+            if seal.may_repair_unasked(&dirty) {
+                let mut result = seal.repair(dirty)?;
+                self.record(seal, &mut result.report);
+                return Ok(Break(result));
             }
-            if judges {
-                let is_still = last.as_ref().is_some_and(|last| last.is_same_as(&found));
-                let deadline = *deadline.get_or_insert_with(|| Instant::now() + LONGEST_WAIT);
-                if !is_still && Instant::now() < deadline && self.wait_for_writers(&found)? {
-                    if !self.recorded(request.leave_out)?.is_empty() {
-                        return Ok(Scanned::Interrupted);
-                    }
-                    last = Some(found);
-                    continue;
-                }
-                match self.call(|guard| guard.judge(&found))? {
-                    Finding::Fault => {}
-                    Finding::Update(names) => return Ok(Scanned::Updated(names)),
-                    Finding::Doubt(damage) => {
-                        return Ok(Scanned::Doubtful(
-                            found,
-                            IntegrityError::new(Cause::Doubtful, damage),
-                        ));
-                    }
-                }
-            }
-            agreed = Some(found);
+            Ok(Continue(dirty))
+        })?;
+        let dirty = match found {
+            Break(result) => return Ok(Pass::Done(result)),
+            Continue(dirty) => dirty,
+        };
+        let (mut meant, mut pass) = (self.recorded(request.leave_out)?, Pass::Interrupted);
+        let mut is_fault = meant.is_empty();
+        if !is_fault && self.runtime.is_alone() && dirty.exposure.is_some() {
+            // The forward wrote after its scan, so that scan's repairs were right.
+            meant.clear();
         }
+        if is_fault && on_update != OnUpdate::Repair {
+            let changes = self.with_seal(|seal| seal.describe(&dirty))?;
+            meant = classify::unrecorded_update(&changes);
+            let writes = changes.iter().filter(|change| classify::may_be_a_write(change));
+            let writes: Vec<_> = writes.flat_map(|change| change.names.clone()).collect();
+            is_fault = false;
+            if request.gpus == Gpus::Look && !writes.is_empty() {
+                pass = Pass::Deferred(writes);
+            } else if self.wait_for_writers(&changes, &dirty, passes)? {
+                pass = Pass::Unsettled;
+            } else if meant.is_empty() {
+                is_fault = true;
+            } else {
+                let (kind, own_writes) = (ChangeKind::Unrecorded, OwnWrites::Never);
+                let change = |name: &String| Change {
+                    name: name.clone(),
+                    kind,
+                    is_in_place: true,
+                    has_moved: false,
+                    own_writes,
+                };
+                self.state.lock().unsealed.extend(meant.iter().map(change));
+            }
+        }
+        let mut result = self.with_seal(|seal| match is_fault {
+            true => seal.repair(dirty),
+            false => Ok(ScanResult { report: seal.leave(dirty), error: None, is_whole: false }),
+        })?;
+        if is_fault && on_update != OnUpdate::Repair {
+            // A write is recorded only when it is complete, which may have been just now.
+            meant = self.recorded(request.leave_out).unwrap_or_default();
+        }
+        let may_put_back = !meant.is_empty() && self.listing()?.is_whole();
+        self.with_seal(|seal| {
+            let undone =
+                if may_put_back { seal.put_back(&mut result.report, &meant) } else { Ok(()) };
+            self.record(seal, &mut result.report);
+            undone
+        })?;
+        if is_fault && meant.is_empty() {
+            return Ok(Pass::Done(result));
+        }
+        left.absorb(result.report);
+        Ok(pass)
     }
 
     /// Gives a write that may be under way the time to go on. Returns false if none can be.
-    fn wait_for_writers(&self, found: &Found) -> Result<bool> {
-        if self.notes.lock().refused.is_some() {
+    fn wait_for_writers(
+        &self,
+        changes: &[TensorChange],
+        dirty: &DirtyTiles,
+        passes: &mut Passes,
+    ) -> Result<bool> {
+        let deadline = *passes.deadline.get_or_insert_with(|| Instant::now() + LONGEST_WAIT);
+        let is_still = std::mem::replace(&mut passes.last, dirty.digests()) == passes.last;
+        if is_still || Instant::now() > deadline || !self.adapter.has_other_writers() {
             return Ok(false);
         }
-        let has_rivals = self.listing()?.has_versions && !self.runtime.is_alone();
-        self.call(|guard| {
-            let patience = guard.patience(found, has_rivals)?;
-            std::thread::sleep(patience);
-            Ok(!patience.is_zero())
-        })
-    }
-
-    /// Puts back the repairs to tensors whose recorded write has come to light only now.
-    pub fn undo_race(&self, events: &[Event], known: &[String]) -> Result<bool> {
-        let changed = self.recorded(known)?;
-        if !changed.is_empty() && self.listing()?.is_whole() {
-            self.call(|guard| {
-                guard.put_back(events.iter().filter(|e| changed.contains(&e.tensor)))
-            })?;
-        }
-        Ok(!changed.is_empty())
-    }
-
-    /// Repairs all tensors but these, if their changes are faults. Returns those among them that
-    /// were rewritten without a record. Damage that stays is left for the next scan to report.
-    pub fn repair_others(&self, mut leave_out: Vec<String>) -> Result<Vec<String>> {
-        let mut rewritten = Vec::new();
-        loop {
-            match self.pass(&Request { leave_out: &leave_out, ..Request::now(Extent::Whole) }) {
-                Ok(Scanned::Updated(names))
-                    if names.iter().any(|name| !leave_out.contains(name)) =>
-                {
-                    leave_out.extend(names.clone());
-                    rewritten.extend(names);
-                }
-                Ok(_) | Err(Error::Integrity(_)) => return Ok(rewritten),
-                Err(error) => return Err(error),
-            }
-        }
-    }
-
-    /// Settles and scans until the weights are as sealed. Returns `None` if that has to wait until
-    /// no other forward runs. `on_update` is for what the engine has not recorded.
-    pub fn scan(
-        &self,
-        request: &Request<'_>,
-        is_quiet: bool,
-        on_update: OnUpdate,
-    ) -> Result<Option<Pending>> {
-        let (mut interruptions, mut restless) = (0, Vec::new());
-        loop {
-            if self.settle(Moment::Before, is_quiet)? == Settled::NotYet {
-                return Ok(None);
-            }
-            let refusal: Error = match self.pass(&Request { leave_out: &restless, ..*request }) {
-                Ok(Scanned::Interrupted) => {
-                    interruptions += 1;
-                    if interruptions >= MOST_INTERRUPTIONS && self.listing()?.gpus.is_empty() {
-                        restless.extend(self.recorded(&restless)?);
-                    }
-                    continue;
-                }
-                Ok(Scanned::Done(pending)) => {
-                    self.notes.lock().refused = None;
-                    return Ok(Some(pending));
-                }
-                Err(error) => {
-                    self.notes.lock().refused = None;
-                    return Err(error);
-                }
-                Ok(Scanned::Doubtful(_, error)) => error.into(),
-                Ok(Scanned::Updated(names)) if on_update == OnUpdate::Error => {
-                    unrecorded(&names[0]).into()
-                }
-                Ok(Scanned::Updated(_)) if !is_quiet && self.running.load(SeqCst) > 0 => {
-                    return Ok(None);
-                }
-                Ok(Scanned::Updated(mut names)) => {
-                    names.extend(self.repair_others(names.clone())?);
-                    self.adopt(
-                        self.adapter.weights()?,
-                        &names,
-                        Claim::Untouched,
-                        Occasion::Update,
-                    )?;
-                    continue;
-                }
-            };
-            let is_new = self.notes.lock().refused.replace(refusal.clone()).is_none();
-            if is_new && matches!(refusal, Error::Integrity(_)) {
-                self.log(Line::new("unrecoverable", refusal.to_string()));
-            }
-            return Err(refusal);
-        }
-    }
-
-    /// Fails unless the repairs have held. Tensors in stuck memory that the guard could not retire
-    /// page by page are moved, if that is wanted.
-    pub fn confirm(&self, pending: &Pending) -> Result<()> {
-        if !self.guard.has_to_confirm(pending) {
-            return Ok(());
-        }
-        match self.call(|guard| guard.confirm(pending)) {
-            Err(Error::Integrity(error)) if self.config().retire && self.relocate()? => {
-                Err(IntegrityError::new(Cause::Relapsed, error.damaged).into())
-            }
-            verdict => verdict,
-        }
-    }
-
-    /// Has the engine move the tensors that hold a failing cell. Returns false if none has moved.
-    pub fn relocate(&self) -> Result<bool> {
-        let mut moved = Vec::new();
-        for (names, bytes) in self.call(Guard::failing_tensors) {
-            let add = |held: usize| Some(held + bytes).filter(|&held| held <= MOST_RELOCATED);
-            let has_room = RELOCATED.fetch_update(SeqCst, SeqCst, add).is_ok();
-            let name = printable(&names[0]);
-            let text = if has_room && self.adapter.relocate(&names[0])? {
-                moved.extend(names);
-                format!("{name} has left its stuck memory, which is retired")
-            } else if has_room {
-                RELOCATED.fetch_sub(bytes, SeqCst);
-                format!("{name} cannot leave its stuck memory, because its engine cannot move it")
-            } else {
-                format!("{name} cannot leave its stuck memory, because no more can be retired")
-            };
-            self.log(Line::new("stuck", text));
-        }
-        if !moved.is_empty() {
-            self.adopt(self.adapter.weights()?, &moved, Claim::Untouched, Occasion::Relocation)?;
-        }
-        Ok(!moved.is_empty())
+        let other_threads = !self.runtime.is_alone();
+        let will_be_recorded = other_threads && self.listing()?.has_versions;
+        let delays = changes.iter().filter_map(|change| {
+            let (address, delay) =
+                (change.host_address?, classify::settle_delay(change, will_be_recorded));
+            (!delay.is_zero() && (other_threads || memory::is_shared(address))).then_some(delay)
+        });
+        Ok(delays.max().map(|delay| self.runtime.block_on(|| std::thread::sleep(delay))).is_some())
     }
 }

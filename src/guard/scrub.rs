@@ -1,50 +1,103 @@
-//! Scrubbing under the protocol. It steps aside for every update, declared or not.
+//! The scrubber: a thread that reads the weights at a steady rate, so that an idle model does not
+//! collect more damage than can be repaired.
+//!
+//! It only looks, a few tiles at a time, and steps aside for every update, declared or not. When it
+//! sees new damage it waits a moment, and then has the whole model scanned and repaired.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
-use super::gate::Right;
-use super::scan::Scanned;
-use super::{Core, Protected};
+use super::Protected;
+use super::attached::Attached;
+use super::gate::Access;
+use crate::code::TILE_BYTES;
 use crate::config::OnUpdate;
-use crate::error::Result;
-use crate::seal::{GRACE, Guard, Pass, Request, Scrubber};
+use crate::error::{Error, Result};
+use crate::log::Line;
+use crate::seal::{Gpus, ScanRequest, Seal};
 use crate::support::forks;
 
-impl Core {
-    fn scrub(&self) -> Result<Duration> {
-        let Some(_share) = self.gate.try_enter(Right::Share) else { return Ok(GRACE) };
-        let (_turn, watcher) = (self.gate.enter(Right::Turn)?, self.watcher());
-        if !watcher.held_listing()?.is_current() || watcher.notes.lock().refused.is_some() {
+/// Few enough tiles that no other thread is woken to help, and that a forward hardly waits.
+const MAX_STEP_TILES: usize = 48;
+/// A slow scrubber takes about this many steps a second.
+const STEPS_PER_SECOND: f64 = 20.0;
+/// The scrubber always leaves forwards a gap.
+const MIN_PAUSE: Duration = Duration::from_micros(100);
+/// The wait before a repair. torch records a write only when it is complete, and one that is
+/// still under way must not be taken for damage. It is also the wait while scrubbing is barred.
+pub const GRACE: Duration = Duration::from_millis(200);
+
+impl Attached {
+    /// One round. Returns how long to wait for the next.
+    fn scrub(&self) -> Duration {
+        let round = self.config.scrub_rate.map_or(Ok(GRACE), |rate| self.repair_and_look(rate));
+        let round = self.leave_stuck_memory(round, |gate| gate.try_enter(Access::Update));
+        if let Err(error @ Error::Device(_)) = &round {
+            self.state.lock().needs_scan = true;
+            self.log(Line::new("unrecoverable", format!("cannot scrub: {error}")));
+        }
+        round.unwrap_or(GRACE)
+    }
+
+    fn repair_and_look(&self, rate: f64) -> Result<Duration> {
+        let Some(_access) = self.gate.try_enter(Access::Forward) else { return Ok(GRACE) };
+        let turn = self.gate.enter(Access::Scan)?;
+        if !self.is_settled()? && !self.has_only_faults()? {
             return Ok(GRACE);
         }
-        if watcher.call(Guard::take_scrub_alarm) {
-            // A write may have stalled for any time, so what could be one is left to a forward.
-            let request = Request::scrubbing();
-            let is_fault = watcher.call(|guard| match guard.pass(&request, None)? {
-                Pass::Found(found) => guard.may_be_a_write(&found).map(|may| !may),
-                Pass::Made(_) => Ok(false),
-            })?;
-            if (is_fault || watcher.config().on_update == OnUpdate::Repair)
-                && let Scanned::Done(pending) = watcher.pass(&request)?
-                // Only a forward's end may move a tensor that another forward is using.
-                && watcher.running.load(SeqCst) == 0
-            {
-                watcher.confirm(&pending)?;
-            }
+        let mut state = self.state.lock();
+        let (version, seen) = (state.version, state.scrubber_saw_damage.take());
+        drop(state);
+        if seen == Some(version) {
+            self.with_seal(Seal::require_readable)?;
+            let request = ScanRequest { gpus: Gpus::Look, ..ScanRequest::WHOLE };
+            self.counted(|| self.scan(&request, self.context()))?;
+            drop(turn);
+            return self.confirm_repairs(None)?.map_or(Ok(MIN_PAUSE), |error| Err(error.into()));
         }
-        let step = watcher.call(Guard::scrub_step);
-        Ok(if step.damaged { GRACE } else { step.pause })
+        let count = ((rate / STEPS_PER_SECOND) as usize / TILE_BYTES).clamp(1, MAX_STEP_TILES);
+        let start = Instant::now();
+        let (bytes, is_damaged) = self.with_seal(|seal| seal.peek(count))?;
+        if is_damaged {
+            self.state.lock().scrubber_saw_damage = Some(version);
+            return Ok(GRACE);
+        }
+        let pause = Duration::from_secs_f64(bytes as f64 / rate);
+        Ok(pause.saturating_sub(start.elapsed()).max(MIN_PAUSE))
+    }
+
+    /// Whether what the engine has recorded is no update, as a bit that was flipped by hand is not.
+    /// Tensors that have moved, and whatever a running forward may have written, are left to forwards.
+    fn has_only_faults(&self) -> Result<bool> {
+        let (before, is_refused) = (self.listing()?, !self.state.lock().unsealed.is_empty());
+        if is_refused || before.refusal.is_some() || self.gate.has_running_forward() {
+            return Ok(false);
+        }
+        let mut now = self.list()?;
+        if now.changes.iter().any(|change| change.has_moved) {
+            return Ok(false);
+        }
+        let streams = self.streams(&before);
+        let updates = self.keep_updates(&mut now, &before, &streams)?;
+        let mut state = self.state.lock();
+        state.unsealed =
+            if self.config.on_update == OnUpdate::Repair { Vec::new() } else { updates };
+        Ok(state.unsealed.is_empty())
     }
 }
 
 impl Protected {
-    /// For bindings, which run the scrubber's thread themselves: one round of it. Returns how long
-    /// to wait for the next. What cannot be repaired is only logged; the next forward fails for it.
-    #[doc(hidden)]
+    /// For a [`Runtime`](super::Runtime), which runs the scrubber's thread itself: one round of it.
+    /// Returns how long to wait for the next. What cannot be repaired is only logged; the next
+    /// forward fails for it.
     pub fn scrub(&self) -> Duration {
-        self.core.scrub().unwrap_or(GRACE)
+        let attached = self.attached();
+        let pause = attached.scrub();
+        attached.deliver();
+        pause
     }
 
     /// Starts the scrubber, if one is wanted and this process has none.
@@ -52,21 +105,56 @@ impl Protected {
         if self.scrubbing_since.swap(forks::count(), SeqCst) == forks::count() {
             return Ok(());
         }
-        let watcher = self.core.watcher();
-        if watcher.config().scrub_rate.is_none() || !self.core.news.is_automatic() {
+        let attached = self.attached();
+        let config = &attached.config;
+        if config.scrub_rate.is_none() || config.runtime.is_some() || config.is_scrubbed_by_hand {
             return Ok(());
         }
-        let core = Arc::downgrade(&self.core);
+        let attached = Arc::downgrade(&attached);
         let scrubber = Scrubber::start(move || {
-            let Some(core) = core.upgrade() else { return GRACE };
-            let pause = core.scrub().unwrap_or(GRACE);
-            let news = core.news.clone();
             // The user's handler runs with nothing held, so it may update, fork, or drop the model.
-            drop(core);
-            news.deliver();
-            pause
+            attached.upgrade().map_or(GRACE, |attached| (attached.scrub(), attached.deliver()).0)
         })?;
         let _old = self.scrubber.lock().replace(scrubber);
         Ok(())
+    }
+}
+
+/// The running thread. Dropping this stops it, and waits for its step to end.
+pub(super) struct Scrubber {
+    thread: Option<(Sender<()>, JoinHandle<()>)>,
+    forks: u64,
+}
+
+impl Scrubber {
+    /// Calls `round` over and over, each time after the pause that it has asked for.
+    fn start(round: impl Fn() -> Duration + Send + 'static) -> Result<Self> {
+        let (stop, stopped) = mpsc::channel();
+        let scrub = move || {
+            let mut pause = MIN_PAUSE;
+            while stopped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
+                pause = round();
+            }
+        };
+        let thread = thread::Builder::new().name("bitmend-scrub".into()).spawn(scrub);
+        let thread =
+            thread.map_err(|e| Error::Device(format!("cannot start the scrubber: {e}")))?;
+        Ok(Self { thread: Some((stop, thread)), forks: forks::count() })
+    }
+}
+
+impl Drop for Scrubber {
+    fn drop(&mut self) {
+        let Some((stop, thread)) = self.thread.take() else { return };
+        if self.forks != forks::count() {
+            // A forked child has no such thread, and the channel may be locked for good.
+            return std::mem::forget((stop, thread));
+        }
+        drop(stop);
+        // An event handler may drop the guard, on that very thread.
+        if thread.thread().id() != thread::current().id() {
+            // It fails only if the user's handler panicked, which has been printed.
+            let _ = thread.join();
+        }
     }
 }

@@ -1,168 +1,242 @@
 //! Declared updates: forwards are waited for and held off, and the guard lets go meanwhile.
 
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::Protected;
-use super::follow::Moment;
-use super::gate::{Right, Ticket};
-use super::listing::{Kind, names};
-use super::scan::{Scanned, unrecorded};
-use super::watcher::Watcher;
+use super::attached::Attached;
+use super::gate::{Access, Ticket};
+use super::listing::{Change, ChangeKind, Listing, names};
+use super::records::Context;
+use super::state::Phase;
 use crate::config::OnUpdate;
 use crate::error::{Error, Result};
-use crate::seal::{Claim, Extent, Occasion, Request};
+use crate::seal::{Claim, ScanRequest, Writer};
+use crate::support::forks;
 
 /// What a declared update may do.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Scope {
     /// Anything, with or without the engine recording it.
     Any,
-    /// It writes, converts or moves tensors, as the engine records; these it gives new values.
+    /// It writes, converts or moves tensors, as the engine records; these it loads with new values.
     Recorded(Vec<String>),
 }
 
-/// An update in progress. Forwards wait until it is finished or dropped.
-#[must_use = "forwards fail until `Protected::finish_update` gets this"]
+/// What the updates that are not sealed yet have declared.
+#[derive(Default)]
+pub(super) struct Declared {
+    may_write_any: bool,
+    loads: HashSet<String>,
+    /// `reseal` was called meanwhile.
+    accepts_all: bool,
+    /// The listing from before, while markers stand in its memory.
+    marked: Option<Arc<Listing>>,
+}
+
+impl Declared {
+    pub fn add(&mut self, scope: Scope) {
+        match scope {
+            Scope::Any => self.may_write_any = true,
+            Scope::Recorded(names) => self.loads.extend(names),
+        }
+    }
+}
+
+/// An update in progress. Forwards wait until it is finished. Dropping it finishes it too.
+#[must_use = "`Protected::finish_update` says whether the weights could be sealed"]
 pub struct Updating {
     /// `None` inside another update, or if the guard is detached.
-    outermost: Option<(Arc<Watcher>, Claim)>,
-    /// The tensors known to be written, whatever the records say.
-    written: Vec<String>,
-    _own: Ticket,
+    outermost: Option<Arc<Attached>>,
+    _access: Ticket,
+}
+
+impl Drop for Updating {
+    fn drop(&mut self) {
+        let _in_the_health = self.outermost.take().map(|attached| attached.finish_update());
+    }
 }
 
 impl Protected {
     /// Repairs the weights, lets `change` load, convert or move them, and seals what it changed,
     /// even if it panics. It waits for running forwards, and new ones wait for it.
     ///
-    /// Values that were damaged beyond repair stay so, wherever they end up, until others take their
-    /// place. Meanwhile lost floats read as NaN.
+    /// It fails at once while a change stands refused. Values that were damaged beyond repair stay
+    /// so, wherever they end up, until others take their place. Meanwhile lost floats read as NaN.
     pub fn updating<T>(&self, change: impl FnOnce() -> T) -> Result<T> {
-        let changed = self.begin_update(Scope::Any).map(|update| {
-            let changed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(change));
-            (changed, self.finish_update(update))
-        });
-        self.deliver();
-        let (changed, sealed) = changed?;
-        let changed = changed.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        sealed.map(|()| changed)
+        self.update(Scope::Any, change)
     }
 
-    /// For bindings: the first half of [`Self::updating`].
-    #[doc(hidden)]
+    pub(crate) fn update<T>(&self, scope: Scope, change: impl FnOnce() -> T) -> Result<T> {
+        let update = self.begin_update(scope)?;
+        let changed = change();
+        self.finish_update(update).map(|()| changed)
+    }
+
+    /// The first half of [`Self::updating`]. A scope that loads the tensors of a refused change lifts
+    /// that refusal.
     pub fn begin_update(&self, scope: Scope) -> Result<Updating> {
-        let is_nested = self.is_entered() && self.core.gate.is_owned();
-        let (_own, watcher) = (self.core.gate.enter(Right::Own)?, self.core.watcher());
-        if is_nested || watcher.listing().is_err() {
-            return Ok(Updating { outermost: None, written: Vec::new(), _own });
-        }
-        let (mut written, mut others) = match &scope {
-            Scope::Any => (Vec::new(), Claim::Possible),
-            Scope::Recorded(names) => (names.clone(), Claim::Untouched),
-        };
-        // There is no hold if the last seal failed, as it does on a device without memory.
-        if watcher.held_listing().is_ok() {
-            match watcher.prepare(&scope)? {
-                Some(rewritten) => written.extend(rewritten),
-                None => others = Claim::Untouched,
-            }
-        }
-        let listing = watcher.listing()?;
-        let is_whole = listing.is_whole();
-        let is_marked = watcher.call(|guard| guard.suspend(is_whole));
-        watcher.set_listing(Some(listing.released()));
-        if is_marked? && listing.hold.is_some() {
-            watcher.notes.lock().marked = Some(listing);
-        }
-        Ok(Updating { outermost: Some((watcher, others)), written, _own })
+        let begun = self.gate.enter(Access::Update).and_then(|_access| {
+            let attached = self.attached();
+            Ok(Updating { outermost: attached.begin_update(scope)?.then_some(attached), _access })
+        });
+        begun.inspect_err(|_| self.attached().deliver())
     }
 
-    /// For bindings: the second half of [`Self::updating`]. Call it even if the change failed: what
-    /// that wrote was written on purpose.
-    #[doc(hidden)]
-    pub fn finish_update(&self, update: Updating) -> Result<()> {
-        let Some((watcher, others)) = &update.outermost else { return Ok(()) };
-        let mut notes = watcher.notes.lock();
-        let (accepts_all, marked) = (std::mem::take(&mut notes.accepts_all), notes.marked.take());
-        notes.agree();
-        drop((notes, marked));
-        if watcher.listing().is_err() {
+    /// The second half of [`Self::updating`]. Call it even if the change failed: what that wrote was
+    /// written on purpose.
+    pub fn finish_update(&self, mut update: Updating) -> Result<()> {
+        let sealed = update.outermost.take().map_or(Ok(()), |attached| attached.finish_update());
+        drop(update);
+        self.attached().deliver();
+        sealed
+    }
+
+    /// Seals the change that [`WeightsChanged`](crate::WeightsChanged) has named, or would, and
+    /// repairs faults in all other tensors.
+    pub fn accept(&self) -> Result<()> {
+        self.alone(|attached| {
+            let mut state = attached.state.lock();
+            (state.writes.unconfirmed, state.writes.foreign) = Default::default();
+            if state.is_updating() {
+                return Ok(());
+            }
+            let is_sealed = matches!(state.phase, Phase::Serving | Phase::Detached);
+            drop(state);
+            if !is_sealed {
+                attached.finish_update()?;
+            }
+            let context = Context { on_update: OnUpdate::Reseal, ..attached.context() };
+            attached.follow_records(context)?;
+            attached.scan(&ScanRequest::WHOLE, context).map(drop)
+        })
+    }
+
+    /// Accepts the weights exactly as they are now, damaged or not.
+    pub fn reseal(&self) -> Result<()> {
+        self.alone(|attached| {
+            let mut state = attached.state.lock();
+            if matches!(state.phase, Phase::Detached) {
+                return state.serving().map(drop);
+            }
+            let (is_updating, is_serving) = (state.is_updating(), state.serving().is_ok());
+            state.declared.accepts_all = !is_serving;
+            drop(state);
+            attached.lift_markers()?;
+            match (is_updating, is_serving) {
+                (true, _) => Ok(()),
+                (_, true) => attached.reseal(),
+                _ => attached.finish_update(),
+            }
+        })
+    }
+}
+
+impl Attached {
+    /// Returns false if this update is part of another, or the guard is detached.
+    pub fn begin_update(&self, scope: Scope) -> Result<bool> {
+        let mut state = self.state.lock();
+        let is_load = matches!(&scope, Scope::Recorded(names) if !names.is_empty());
+        let is_serving = match state.serving().map(drop) {
+            _ if matches!(state.phase, Phase::Detached) => return Ok(false),
+            _ if state.is_updating() => {
+                state.declared.add(scope);
+                return Ok(false);
+            }
+            Err(error) if state.is_half_updated() && !is_load => return Err(error),
+            held => held.is_ok(),
+        };
+        drop(state);
+        if is_serving {
+            self.prepare(&scope)?;
+            let listing = self.listing()?;
+            let is_whole = listing.is_whole();
+            let is_marked = self.with_seal(|seal| {
+                self.suspend(seal)?;
+                Ok(is_whole && seal.place_markers()?)
+            });
+            let is_marked = is_marked.inspect_err(|error| self.let_go(error))?;
+            self.set_listing(Arc::new(listing.released()));
+            self.state.lock().declared.marked = is_marked.then_some(listing);
+        }
+        let mut state = self.state.lock();
+        state.phase = Phase::Updating { thread: forks::thread_number(), forks: forks::count() };
+        state.declared.add(scope);
+        Ok(true)
+    }
+
+    /// An update starts from whole weights, but for known damage and the tensors that it loads.
+    fn prepare(&self, scope: &Scope) -> Result<()> {
+        let context = self.context();
+        match self.follow_records(context).and_then(|()| self.scan(&ScanRequest::WHOLE, context)) {
+            Ok(_) | Err(Error::Integrity(_)) => return Ok(()),
+            Err(Error::WeightsChanged(_)) if matches!(scope, Scope::Recorded(_)) => {}
+            Err(error) => return Err(error),
+        }
+        let require_loads = || {
+            let loads = |name: &String| matches!(scope, Scope::Recorded(all) if all.contains(name));
+            let state = self.state.lock();
+            let left =
+                state.unsealed.iter().find(|c| !loads(&c.name) || c.kind == ChangeKind::Removed);
+            let foreign = state.writes.foreign.clone().filter(|change| !loads(&change.tensor));
+            left.map(Change::error).or(foreign).map_or(Ok(()), |error| Err(Error::from(error)))
+        };
+        require_loads()?;
+        if self.listing()?.is_whole() {
+            let refused = names(&self.state.lock().unsealed);
+            self.repair_others(refused)?;
+        }
+        require_loads()
+    }
+
+    pub fn finish_update(&self) -> Result<()> {
+        let mut state = self.state.lock();
+        if matches!(state.phase, Phase::Detached) {
             return Ok(());
         }
-        let is_left = watcher.adopt(
-            watcher.adapter.weights()?,
-            &update.written,
-            *others,
-            Occasion::Reload,
-        )?;
+        let marked = state.declared.marked.take();
+        drop((state, marked));
+        let now = self.list().inspect_err(|error| self.let_go(error))?;
+        let kinds: HashMap<_, _> = now.changes.iter().map(|c| (c.name.as_str(), c.kind)).collect();
+        let unversioned: HashSet<_> = now.unversioned.iter().map(String::as_str).collect();
+
+        let mut state = self.state.lock();
+        let Declared { may_write_any, accepts_all, .. } = state.declared;
+        let loads = state.declared.loads.clone();
+        // A load that has failed may not have come to a refused tensor.
+        let is_reached = |name: &str| kinds.contains_key(name) || unversioned.contains(name);
+        state.unsealed.retain(|change| !is_reached(&change.name) && !change.kind.is_structural());
+        let refused: HashSet<_> = names(&state.unsealed).into_iter().collect();
+        state.writes.foreign.take_if(|change| is_reached(&change.tensor));
+        state.writes.unconfirmed.clear();
+        drop(state);
+        let claim = |name: &str| match kinds.get(name) {
+            _ if refused.contains(name) => Claim::Untouched,
+            _ if loads.contains(name) => Claim::Written,
+            Some(kind) if !kind.may_hide_flips() && *kind != ChangeKind::Renamed => Claim::Written,
+            _ if may_write_any || unversioned.contains(name) => Claim::Possible,
+            Some(kind) if kind.may_hide_flips() => Claim::UnlessFlips,
+            _ => Claim::Untouched,
+        };
+        let is_left = self.accept(&now, &claim, Writer::User, &[])?;
         if accepts_all {
-            watcher.reseal()
-        } else if is_left {
+            self.reseal()
+        } else if is_left && refused.is_empty() {
             // A hook may have rewritten a tensor without a record, and that is part of the update.
-            watcher.scan(&Request::now(Extent::Whole), true, OnUpdate::Reseal).map(drop)
+            let context = Context { on_update: OnUpdate::Reseal, ..self.context() };
+            self.scan(&ScanRequest::WHOLE, context).map(drop)
         } else {
             Ok(())
         }
     }
 
-    /// Accepts the weights exactly as they are now, damaged or not.
-    pub fn reseal(&self) -> Result<()> {
-        let is_nested = self.is_entered() && self.core.gate.is_owned();
-        let sealed = self.core.gate.enter(Right::Own).and_then(|_own| {
-            let watcher = self.core.watcher();
-            if !is_nested || watcher.listing()?.hold.is_some() {
-                return watcher.reseal();
-            }
-            watcher.notes.lock().accepts_all = true;
-            watcher.lift_markers()
-        });
-        self.deliver();
-        sealed
-    }
-}
-
-impl Watcher {
-    /// Settles and repairs ahead of an update. Returns the tensors that have been rewritten without
-    /// a record and go into it, or `None` if the others could not be scanned.
-    fn prepare(&self, scope: &Scope) -> Result<Option<Vec<String>>> {
-        let is_strict = self.config().on_update == OnUpdate::Error;
-        let loads = |name: &String| matches!(scope, Scope::Recorded(names) if names.contains(name));
-        let (mut leave_out, mut rewritten) = (Vec::new(), Vec::new());
-        loop {
-            // Reloading is the way back from an undeclared update, so that must not block it.
-            let listing = self.held_listing()?;
-            let changes = self.survey(&listing, false)?.map_or(Vec::new(), |(_, changes)| changes);
-            let unagreed = self.notes.lock().unagreed.clone();
-            let is_covered = changes.iter().all(|c| loads(&c.name) && c.kind != Kind::Removed)
-                && unagreed.as_ref().is_none_or(|change| loads(&change.tensor));
-            if is_strict && is_covered && (!changes.is_empty() || unagreed.is_some()) {
-                if !listing.is_whole() {
-                    return Ok(None);
-                }
-                leave_out.extend(names(&changes));
-            } else if self.running.load(std::sync::atomic::Ordering::SeqCst) > 0 {
-                // The update is made by a forward, which may have written already.
-                self.settle(Moment::After { alone: true }, true)?;
-            } else {
-                self.settle(Moment::Before, true)?;
-            }
-            match self.pass(&Request { leave_out: &leave_out, ..Request::now(Extent::Whole) }) {
-                Ok(Scanned::Interrupted) => {}
-                Ok(Scanned::Updated(names)) => {
-                    let is_refused =
-                        |name: &&String| is_strict && *scope != Scope::Any && !loads(name);
-                    if let Some(name) = names.iter().find(is_refused) {
-                        return Err(unrecorded(name).into());
-                    }
-                    leave_out.extend(names.clone());
-                    rewritten.extend(names);
-                }
-                Ok(Scanned::Doubtful(found, _)) => {
-                    return self.call(|guard| guard.give_up(&found)).map(|()| Some(rewritten));
-                }
-                Ok(Scanned::Done(_)) | Err(Error::Integrity(_)) => return Ok(Some(rewritten)),
-                Err(error) => return Err(error),
-            }
+    /// Takes the markers of an update out of the weights, for a forward that is to run on them.
+    pub fn lift_markers(&self) -> Result<()> {
+        let marked = self.state.lock().declared.marked.take();
+        match marked.filter(|listing| listing.is_whole()) {
+            // SAFETY: the hold has just said that the memory is there.
+            Some(_hold) => self.with_seal(|seal| unsafe { seal.lift_markers() }),
+            None => Ok(()),
         }
     }
 }

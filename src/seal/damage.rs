@@ -8,10 +8,9 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 
-use super::marker;
-use super::sample;
-use super::shard::Shard;
-use crate::backend::{Layout, Lost, memory};
+use super::device::DeviceSeal;
+use super::{marker, values};
+use crate::backend::{Layout, memory};
 use crate::code::{Keys, TILE_BYTES};
 use crate::config::{Config, OnFailure, Policy};
 use crate::device::Device;
@@ -43,7 +42,7 @@ pub(super) enum Fate {
     Replaced,
     Damaged {
         taint: Taint,
-        /// The tile lies where it did, and its check data is still that of the right values.
+        /// The tile's check data, if it has kept any, is still that of the right values.
         checkable: bool,
         untouched: bool,
     },
@@ -95,23 +94,22 @@ impl Damaged {
         self.spans.iter().flat_map(DamagedSpan::names)
     }
 
-    /// Adds the lost and the tainted tiles of a shard, or all if its tables are lost. No weight is read.
-    pub fn note(&mut self, shard: &Shard, given_up: Option<&Lost>, config: &Config) -> Result<()> {
-        let layout = &shard.layout;
-        let mut tiles: BTreeMap<usize, Option<Taint>> = match given_up {
-            Some(lost) => lost.range(..layout.tiles).map(|(&tile, _)| (tile, None)).collect(),
-            None => (0..layout.tiles).map(|tile| (tile, Some(Taint::UNKNOWN))).collect(),
+    /// Adds the lost and the tainted tiles of a device, or all if its tables are lost. No weight is read.
+    pub fn note(&mut self, seal: &DeviceSeal, has_tables: bool, config: &Config) -> Result<()> {
+        let layout = &seal.layout;
+        let mut tiles: BTreeMap<usize, Option<Taint>> = match has_tables {
+            true => seal.given_up.range(..layout.tiles).map(|(&tile, _)| (tile, None)).collect(),
+            false => (0..layout.tiles).map(|tile| (tile, Some(Taint::UNKNOWN))).collect(),
         };
-        tiles.extend(shard.tainted.iter().map(|(&tile, &taint)| (tile, Some(taint))));
+        tiles.extend(seal.tainted.iter().map(|(&tile, &taint)| (tile, Some(taint))));
         for group in 0..layout.groups.len() {
-            let is_tainted = || layout.tiles_of(group).any(|t| shard.tainted.contains_key(&t));
-            if shard.summary(group).is_some_and(|(_, sealed)| sealed.nan > 0) && !is_tainted() {
+            if seal.summary(group).is_some_and(|(_, s)| s.nan > 0) && !seal.is_tainted(group) {
                 self.holding_nan.extend(layout.regions_of(group).map(|r| r.name.clone()));
             }
         }
         // The exponent repair may have brought a tile as near to the right values as it likes.
         let as_found = config.policy == Policy::Exact && config.on_failure == OnFailure::Error;
-        let check_data = shard.check_data(config);
+        let check_data = seal.check_data(config);
         let keys = if as_found && !tiles.is_empty() { check_data.seed()? } else { None };
         let keys = keys.map(Keys::new);
         for (number, inherited) in tiles {
@@ -123,8 +121,8 @@ impl Damaged {
                         Some(keys) => check_data.codes(number..number + 1)?[0].is_whole(keys),
                         None => false,
                     },
-                    limit: (shard.summary(span.group))
-                        .map_or(f64::INFINITY, |(float, s)| 2.0 * sample::largest(float, &s)),
+                    limit: (seal.summary(span.group))
+                        .map_or(f64::INFINITY, |(float, s)| 2.0 * values::largest(float, &s)),
                 },
             };
             let start = addresses.start - span.addresses.start;
@@ -150,19 +148,13 @@ impl Damaged {
         Ok(())
     }
 
-    /// Says that the lost values in a span look like weights, so that to load them is to mean them.
-    pub fn doubt(&mut self, device: Device, addresses: &Range<usize>) {
-        let spans =
-            self.spans.iter_mut().filter(|s| (s.device, &s.addresses) == (device, addresses));
-        spans.flat_map(|span| &mut span.tiles).for_each(|tile| tile.taint.certain = false);
-    }
-
-    /// Keeps a copy of each damaged tile, and puts the marker in its place.
+    /// Keeps a copy of each damaged tile, and puts the marker in its place. Returns false if no
+    /// tile has one.
     ///
     /// # Safety
     ///
     /// The regions that were noted are still valid.
-    pub unsafe fn mark(&mut self) -> Result<()> {
+    pub unsafe fn mark(&mut self) -> Result<bool> {
         for span in &mut self.spans {
             for tile in &mut span.tiles {
                 let address = span.addresses.start + tile.place.start;
@@ -177,7 +169,7 @@ impl Damaged {
                 }
             }
         }
-        Ok(())
+        Ok(self.is_marked())
     }
 
     /// Puts the copies back wherever the marker is as it was written.
@@ -205,7 +197,7 @@ impl Damaged {
         Ok(())
     }
 
-    pub fn is_marked(&self) -> bool {
+    fn is_marked(&self) -> bool {
         self.spans.iter().flat_map(|span| &span.tiles).any(|tile| tile.marked)
     }
 
@@ -333,7 +325,7 @@ impl Trace<'_> {
 
     unsafe fn copy(&mut self) -> Result<&mut (Vec<u8>, HashSet<usize>)> {
         if self.bytes.is_none() {
-            let (mut bytes, span) = (vec![0; self.len()], &self.layout.spans[self.span]);
+            let (mut bytes, span) = (memory::zeroed(self.len())?, &self.layout.spans[self.span]);
             // SAFETY: the caller of `Damaged::trace` vouches for the span.
             unsafe { memory::read_now(self.layout.device, span.addresses.start, &mut bytes)? };
             self.bytes = Some((bytes, HashSet::new()));
@@ -396,7 +388,7 @@ impl Trace<'_> {
         };
         let same_bytes = old.dtype == dtype && !matches!(heir, Heir::Reordered(..));
         let mut taint = Taint { certain: tile.taint.certain && same_bytes, ..tile.taint };
-        let checkable = tile.checkable && matches!(heir, Heir::InPlace);
+        let checkable = tile.checkable && same_bytes;
         let Some(found) = tile.found.as_ref().filter(|_| floats.is_some() || old.dtype == dtype)
         else {
             taint.certain &= !is_recorded;

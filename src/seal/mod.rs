@@ -1,248 +1,258 @@
-//! The guard over regions: its scans, its tiers of repair, and what it keeps through an update.
+//! The mechanism: check data for some regions, and the calls that find changes, repair them, or
+//! accept them. Which of those is right is the guard's decision.
+//!
+//! Whoever calls a [`Seal`] vouches that its regions are valid, unless it is suspended.
 
-mod adopt;
+mod accept;
 mod backup;
 mod damage;
-mod forward;
-mod health;
-mod inspect;
-mod journal;
-mod judge;
+mod device;
+mod find;
 mod layout;
 mod marker;
-mod pass;
+mod queued;
+mod repair;
 mod retire;
 mod sample;
-mod scan;
-mod scrub;
-mod shard;
-mod state;
 mod stuck;
-mod update;
+pub(crate) mod values;
 
-use std::fmt;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-use std::time::SystemTime;
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
 
-pub(crate) use self::adopt::{Adoption, Claim, Occasion};
-pub use self::forward::Pending;
-pub(crate) use self::forward::is_passing;
-pub(crate) use self::layout::{Seal, runs_to_guard};
-pub(crate) use self::pass::{Finding, Found, Pass, Request};
-pub(crate) use self::scan::Extent;
-pub(crate) use self::scrub::Scrubber;
-pub use self::scrub::{GRACE, Step};
-use self::state::State;
-pub use self::update::Update;
+pub(crate) use self::accept::{Acceptance, Claim, Writer};
+use self::backup::{Backup, Changed};
+use self::damage::Damaged;
+use self::device::DeviceSeal;
+pub(crate) use self::find::{DirtyTiles, Gpus, ScanRequest, Tiles};
+pub(crate) use self::layout::runs_to_guard;
+pub(crate) use self::queued::Tickets;
+pub(crate) use self::repair::ScanResult;
+pub(crate) use self::sample::{Difference, Sampled, TensorChange};
+use self::stuck::Cells;
+use crate::backend::{Findings, memory};
 use crate::checkpoint::sidecar;
 use crate::config::Config;
-use crate::error::{Error, Result};
+use crate::error::{Cause, Error, IntegrityError, Result};
 use crate::log::Line;
 use crate::region::Region;
-use crate::report::{Coverage, Event, Health, Report, Stats};
-use crate::support::forks::{Lock, Locked};
+use crate::report::{Report, Stats, list_damage};
+use crate::support::text::printable;
 
-/// Keeps regions of memory as they were sealed.
-///
-/// It knows no tensor library, so any engine can use it, and every change that it is not told of is
-/// a fault to it. Threads may share it; their scans take turns.
-///
-/// ```
-/// use bitmend::{Config, DType, Guard, Region};
-///
-/// let mut weights = vec![0.25f32; 10_000];
-/// let address = weights.as_mut_ptr();
-/// let region = Region::new("fc.weight", address.cast(), 10_000, DType::F32);
-/// // SAFETY: `weights` outlives the guard, and is not borrowed while a scan runs.
-/// let guard = unsafe { Guard::new(vec![region], Config::default())? };
-///
-/// // SAFETY: the element is inside `weights`.
-/// unsafe { address.add(17).write(8.5e37) };
-/// let report = guard.scan(true)?;
-///
-/// assert_eq!((report.repaired, report.events[0].index), (1, 17));
-/// assert_eq!(weights[17], 0.25);
-/// # Ok::<(), bitmend::Error>(())
-/// ```
-pub struct Guard {
-    pub(crate) config: Config,
-    shared: Arc<Shared>,
-    /// `None` if there is no `scrub_rate`, or if the protocol runs the scrubber.
-    scrubber: Lock<Option<Scrubber>>,
-}
-
+/// All that is known about the weights as they should be.
 #[derive(Default)]
-struct Shared {
-    state: Lock<State>,
-    /// The rest is copied from the state, so that it can be read while a scan or a seal runs.
-    health: Lock<Health>,
-    is_watching_cells: AtomicBool,
-    relapses: AtomicU64,
+pub(crate) struct Seal {
+    config: Config,
+    pub devices: Vec<DeviceSeal>,
+    /// The regions that are not guarded, each with the reason.
+    skipped: BTreeMap<String, String>,
+    /// The bytes of those that no pattern leaves out.
+    missed_bytes: usize,
+    /// During an update, the damage that went into it. The regions may then be gone.
+    suspended: Option<Damaged>,
+    /// Grows whenever `devices` is replaced.
+    generation: u64,
+    /// The weights are still those of the checkpoint that [`Config::seal`] vouches for.
+    matches_checkpoint: bool,
+    /// The seal's own tables are destroyed, and no whole scan has succeeded since.
+    tables_lost: Option<IntegrityError>,
+    /// Policy `zscore` has rewritten elements since they were loaded.
+    has_guessed: bool,
+    cells: Cells,
+    backup: Option<Backup>,
+    /// The device and the tile where the scrubber goes on.
+    scrubbed: (usize, usize),
+    pub stats: Stats,
+    /// The host has found weights wrong since the caller last cleared this.
+    pub found_fault: bool,
+    /// What the user should be told. The caller takes it.
+    pub notices: Vec<Line>,
 }
 
-impl Guard {
-    /// Seals the regions as they are now, or as [`Config::seal`] says they should be.
+impl Seal {
+    /// Seals the regions as they are now, or as [`Config::seal`] says they should be. The report
+    /// has the repairs that this took.
     ///
     /// # Safety
     ///
-    /// Until the guard is dropped, detached, resealed or told of an update, each region stays
-    /// valid for reads and, unless it is read-only, for writes. While a call on the guard runs, no
-    /// Rust reference to a region's memory is alive; with [`Config::scrub_rate`], that is always.
-    pub unsafe fn new(regions: Vec<Region>, config: Config) -> Result<Self> {
+    /// The regions are valid for reads and, unless they are read-only, for writes, whenever the seal
+    /// is called and is not suspended. No Rust reference to their memory is alive then.
+    pub unsafe fn new(regions: Vec<Region>, config: Config) -> Result<(Self, Report)> {
+        let backup = Backup::new(&config)?;
         // SAFETY: passed on from the caller.
-        let guard = unsafe { Self::without_scrubber(regions, config)? };
-        guard.coverage().require(guard.config.min_coverage)?;
-        if guard.config.scrub_rate.is_some() {
-            let twin = guard.twin();
-            let scrubber = Scrubber::start(move || twin.scrub())?;
-            *guard.scrubber.lock() = Some(scrubber);
-        }
-        Ok(guard)
+        let restored = unsafe { sidecar::load::restore(&regions, &config)? };
+        let mut seal = Self { config, ..Self::default() };
+        seal.stats.repaired = restored.report.repaired;
+        seal.notices.extend(restored.warnings.into_iter().map(|text| Line::new("seal", text)));
+        // SAFETY: passed on from the caller.
+        unsafe { seal.reseal(regions)? };
+        (seal.backup, seal.matches_checkpoint) = (backup, seal.config.seal.is_some());
+        seal.back_up(None)?;
+        Ok((seal, restored.report))
     }
 
-    /// For the protocol, which must check that no tensor has moved before each step of scrubbing.
+    /// Accepts `regions` exactly as they are, in the place of those so far, which are suspended.
     ///
     /// # Safety
     ///
     /// As for [`Self::new`].
-    pub(crate) unsafe fn without_scrubber(regions: Vec<Region>, config: Config) -> Result<Self> {
-        config.validate()?;
-        let backup = backup::Backup::new(&config)?;
+    pub unsafe fn reseal(&mut self, regions: Vec<Region>) -> Result<()> {
         // SAFETY: passed on from the caller.
-        let sidecar::load::Restored { mut report, warnings } =
-            unsafe { sidecar::load::restore(&regions, &config)? };
-        // SAFETY: passed on from the caller.
-        let seal = unsafe { Seal::new(regions, &config)? };
-        let guard = Self { config, shared: Arc::default(), scrubber: Lock::default() };
-        let mut state = guard.state();
-        state.books.stats.repaired = report.repaired;
-        state.books.lines.extend(warnings.into_iter().map(|text| Line::new("seal", text)));
-        (state.books.backup, state.seal_applies) = (backup, guard.config.seal.is_some());
-        state.install(seal)?;
-        state.back_up(&guard.config, None)?;
-        guard.announce(state, &mut report);
-        Ok(guard)
-    }
-
-    /// A second handle on this guard.
-    pub(crate) fn twin(&self) -> Self {
-        Self { config: self.config.clone(), shared: self.shared.clone(), scrubber: Lock::default() }
-    }
-
-    /// With `repair`, does now what a forward does first; damage that has to be left is then an
-    /// [`IntegrityError`](crate::IntegrityError). Without `repair` nothing is written, and all damage
-    /// is in the report, whatever [`Config::scan_fraction`] is.
-    ///
-    /// On a GPU it first waits for all work there, on any stream.
-    pub fn scan(&self, repair: bool) -> Result<Report> {
-        if repair {
-            return self.repair(&Request::now(Extent::Share));
+        let mut opened = unsafe { layout::open(regions, &self.config, &[])? };
+        for device in &mut opened.devices {
+            // Work on any stream may still be writing the weights.
+            memory::wait(device.layout.device, &[])?;
+            let groups = Vec::from_iter(0..device.layout.groups.len());
+            device.seal(&groups, 0..device.layout.tiles, &self.config)?;
+            device.find_suspects(&groups, &self.config)?;
         }
-        let mut state = self.state();
-        let mut report = state.inspect(&self.config)?.report;
-        report.detection_delay = state.detection_delay(&self.config);
-        self.release(state, Vec::new(), &report.events);
+        self.install(opened)?;
+        (self.cells, self.has_guessed) = (Cells::default(), false);
+        self.leave_checkpoint();
+        self.back_up_or_say_why(None);
+        Ok(())
+    }
+
+    /// Notes the damage, and lets go of the regions without touching them. Returns what the scans
+    /// that ran without the host had found.
+    pub fn suspend(&mut self) -> Result<Report> {
+        if self.suspended.is_none() {
+            let mut damaged = Damaged::default();
+            for device in &self.devices {
+                let first = device.layout.regions[0].name();
+                let mut lost = self.tables_lost.iter().flat_map(|error| &error.damaged);
+                let has_tables = !lost.any(|damage| damage.tensor == first);
+                damaged.note(device, has_tables, &self.config)?;
+            }
+            self.suspended = Some(damaged);
+        }
+        let mut report = Report::CLEAN;
+        for number in 0..self.devices.len() {
+            let mut findings = Findings::default();
+            let queue = self.devices[number].backend.queue();
+            match queue.map_or(Ok(()), |queue| queue.suspend(&mut findings)) {
+                // These tables are on their way out.
+                Ok(()) | Err(Error::Integrity(_)) => {}
+                Err(error) => return Err(error),
+            }
+            self.count(&findings);
+            report.absorb(self.report(number, &findings, None));
+        }
         Ok(report)
     }
 
-    /// A pass that no forward follows, so its repairs are confirmed at once.
-    fn repair(&self, request: &Request<'_>) -> Result<Report> {
-        let pending = self.pass_unasked(request)?;
-        self.confirm(&pending).map(|()| pending.report)
+    /// Puts a marker in each lost tile of a seal that has just been suspended, while its regions
+    /// are still there. Returns false if there is none.
+    pub fn place_markers(&mut self) -> Result<bool> {
+        // SAFETY: the regions were sealed until now.
+        self.suspended.as_mut().map_or(Ok(false), |damaged| unsafe { damaged.mark() })
     }
 
-    /// The last 256 repairs, oldest first, each with the time at which it was reported.
-    pub fn history(&self) -> Vec<(SystemTime, Event)> {
-        self.state().journal.history.iter().cloned().collect()
+    /// Takes the markers out again.
+    ///
+    /// # Safety
+    ///
+    /// The regions that were sealed are still valid.
+    pub unsafe fn lift_markers(&mut self) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        self.suspended.as_mut().map_or(Ok(()), |damaged| unsafe { damaged.lift() })
     }
 
-    /// The totals so far.
-    pub fn stats(&self) -> Stats {
-        self.state().books.stats
+    /// The tensors that were damaged when the seal was suspended.
+    pub fn damaged_tensors(&self) -> BTreeSet<String> {
+        self.suspended.iter().flat_map(Damaged::names).map(str::to_owned).collect()
     }
 
-    /// What is guarded and what is not. It is empty once detached.
-    pub fn coverage(&self) -> Coverage {
-        self.state().seal.as_ref().map(Seal::coverage).unwrap_or_default()
-    }
-
-    /// How the weights were at the last scan. It starts no scan, and waits for none.
-    pub fn health(&self) -> Health {
-        self.shared.health.lock().clone()
-    }
-
-    /// Lets go of the regions for good, and frees the check data. The totals remain.
-    pub fn detach(&self) {
-        let scrubber = self.scrubber.lock().take();
-        drop(scrubber);
-        let mut state = self.state();
+    /// Lets go of the regions for good, and frees the check data.
+    pub fn close(&mut self) -> Report {
         // A back end that fails here tries again when it is dropped.
-        let mut report = state.stop_queues(&self.config).unwrap_or(Report::CLEAN);
-        (state.seal, state.suspended, state.ledgers) = (None, None, Vec::new());
-        state.books.backup = None;
-        state.books.cells.clear();
-        self.announce(state, &mut report);
+        let report = self.suspend().unwrap_or(Report::CLEAN);
+        *self = Self { stats: self.stats, generation: self.generation + 1, ..Self::default() };
+        report
     }
 
-    /// The guarded regions.
-    pub(crate) fn regions(&self) -> Vec<Region> {
-        self.state().seal.iter().flat_map(Seal::regions).cloned().collect()
+    /// Why forwards fail on these weights, if they do.
+    pub fn failure(&self) -> Option<IntegrityError> {
+        let stuck = || self.stuck_error().filter(|error| !error.retryable);
+        self.tables_lost.clone().or_else(|| self.standing().error).or_else(stuck)
     }
 
-    /// Logs a line, unless its kind has come too often.
-    pub(crate) fn log(&self, line: Line) {
-        let line = self.state().journal.admit(line);
-        self.config.tell(line.as_slice(), &[]);
-    }
-
-    /// Lends the seal, for tests and benchmarks.
-    pub(crate) fn with_seal<T>(&self, look: impl FnOnce(&mut Seal) -> Result<T>) -> Result<T> {
-        let mut state = self.state();
-        state.active()?;
-        look(state.seal.as_mut().ok_or_else(state::detached)?)
-    }
-
-    fn state(&self) -> Locked<'_, State> {
-        self.shared.state.lock()
-    }
-
-    /// Does some scanning, and logs an error that says that the weights cannot be checked.
-    fn attempt<'a, T>(
-        &self,
-        mut state: Locked<'a, State>,
-        work: impl FnOnce(&mut State) -> Result<T>,
-    ) -> Result<(Locked<'a, State>, T)> {
-        match work(&mut state) {
-            Ok(done) => Ok((state, done)),
-            Err(error) => {
-                let line = matches!(error, Error::Integrity(_)).then(|| state.journal.fail(&error));
-                self.release(state, line.flatten().into_iter().collect(), &[]);
-                Err(error)
-            }
+    /// What is wrong that does not make forwards fail.
+    pub fn weakness(&self) -> Option<Cow<'static, str>> {
+        let damaged = self.standing().report.damaged;
+        if let Some(error) = self.stuck_error() {
+            Some(error.to_string().into())
+        } else if !damaged.is_empty() {
+            Some(format!("the weights are approximate in {}", list_damage(&damaged)).into())
+        } else if self.has_guessed {
+            Some("some weights have been repaired approximately".into())
+        } else {
+            Some(
+                format!("the backup is incomplete: {}", self.backup.as_ref()?.problem.as_ref()?)
+                    .into(),
+            )
         }
     }
 
-    /// Completes the report of a scan that repaired, lets go of the state, and tells the user.
-    fn announce(&self, mut state: Locked<'_, State>, report: &mut Report) {
-        report.detection_delay = state.detection_delay(&self.config);
-        let lines = state.note(report);
-        self.release(state, lines, &report.events);
+    /// Takes note of an error that one of the seal's calls has returned.
+    pub fn note_error(&mut self, error: &mut Error) {
+        if let Error::Integrity(error) = error
+            && error.cause == Cause::TablesLost
+        {
+            error.advice.clone_from(&self.config.advice);
+            self.tables_lost = Some(error.clone());
+        }
     }
 
-    fn release(&self, mut state: Locked<'_, State>, mut lines: Vec<Line>, events: &[Event]) {
-        let State { books, journal, .. } = &mut *state;
-        lines.extend(books.lines.drain(..).filter_map(|line| journal.admit(line)));
-        self.shared.is_watching_cells.store(!books.cells.is_idle(), SeqCst);
-        self.shared.relapses.store(books.cells.relapses, SeqCst);
-        state.refresh(&mut self.shared.health.lock(), &self.config);
-        drop(state);
-        self.config.tell(&lines, events);
+    fn install(&mut self, mut opened: layout::Opened) -> Result<()> {
+        for old in &mut self.devices {
+            let device = old.layout.device;
+            let new = opened.devices.iter_mut().find(|new| new.layout.device == device);
+            let queues = new.and_then(|new| new.backend.queue().zip(old.backend.queue()));
+            if let Some((new, old)) = queues
+                && !new.succeed(old)?
+            {
+                let text =
+                    format!("weights on {device} have moved: capture your CUDA graphs again");
+                self.notices.push(Line::new("graphs", text));
+            }
+        }
+        let known = self.suspects();
+        layout::Opened {
+            devices: self.devices,
+            skipped: self.skipped,
+            missed_bytes: self.missed_bytes,
+        } = opened;
+        for (name, reason) in self.suspects() {
+            if known.get(&name) != Some(&reason) {
+                let text = format!("'{}' may be damaged already: it {reason}", printable(&name));
+                self.notices.push(Line::new("suspect", text));
+            }
+        }
+        self.generation += 1;
+        (self.suspended, self.tables_lost, self.scrubbed) = (None, None, (0, 0));
+        Ok(())
     }
-}
 
-impl fmt::Debug for Guard {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Guard").field("config", &self.config).finish_non_exhaustive()
+    /// Brings the backup up to date. Without `changed`, all of the seal is new.
+    fn back_up(&mut self, changed: Option<Changed<'_>>) -> Result<()> {
+        let Self { backup, devices, config, notices, .. } = self;
+        backup.as_mut().map_or(Ok(()), |backup| backup.follow(devices, changed, config, notices))
+    }
+
+    /// For a change that stands whether or not the backup can follow it.
+    fn back_up_or_say_why(&mut self, changed: Option<Changed<'_>>) {
+        if let Err(error) = self.back_up(changed) {
+            self.notices.push(Line::new("no-backup", format!("the backup is unusable: {error}")));
+        }
+    }
+
+    /// Says so, the first time that the weights are no longer those of the sealed checkpoint.
+    fn leave_checkpoint(&mut self) {
+        if let Some(path) = self.config.seal.as_ref().filter(|_| self.matches_checkpoint) {
+            let why = "the weights have been updated, so this seal no longer applies to them";
+            self.notices.push(Line::new("seal", Error::file(path, why).to_string()));
+        }
+        self.matches_checkpoint = false;
     }
 }

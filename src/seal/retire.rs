@@ -25,7 +25,6 @@ pub(super) unsafe fn evict(address: usize) {
 }
 
 #[cfg(target_os = "linux")]
-#[allow(unused_imports)]
 pub(super) use linux::{page_of, physical, refusal, swap};
 
 #[cfg(not(target_os = "linux"))]
@@ -88,7 +87,6 @@ mod linux {
     ///
     /// Nothing can stand in for `vmsplice`. Moving the old page aside would leave its address
     /// without the weights for a moment, and a page that is freed is the next to be handed out.
-    #[allow(dead_code)]
     pub fn refusal() -> Option<&'static str> {
         // SAFETY: with no file and no memory the call does nothing. The kernel says so with EBADF.
         let is_refused = unsafe { libc::vmsplice(-1, ptr::null(), 0, 0) } == -1

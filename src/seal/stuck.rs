@@ -1,13 +1,10 @@
 //! A repair is not believed until it has held: repaired elements are read again after the forward.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use super::layout::Seal;
-use super::scan::Desk;
-use super::shard::Shard;
-use super::state::State;
-use super::{Guard, judge, retire};
+use super::device::DeviceSeal;
+use super::{Seal, retire};
 use crate::backend::Findings;
 use crate::backend::memory::{self, Place};
 use crate::config::{Config, Policy};
@@ -17,13 +14,14 @@ use crate::log::Line;
 use crate::report::{Damage, Tier};
 use crate::support::text::printable;
 
-/// After a larger repair than this, all tiles are read again instead.
-const MOST_FRESH: usize = 1024;
+/// No more cells than this are watched. After a larger repair, all tiles are read again instead.
+const MOST_WATCHED: usize = 1024;
 /// A cell may leak slowly, so on the host a few stay watched for a while after they have held.
 const MOST_KEPT: usize = 10;
 const KEPT_FOR: Duration = Duration::from_secs(10);
 /// So many repairs in a row that do not hold are no coincidence.
 const STRIKES: u32 = 3;
+const MOST_LOGGED: usize = 8;
 
 /// The elements that were repaired lately.
 #[derive(Default)]
@@ -31,8 +29,6 @@ pub(super) struct Cells {
     watched: BTreeMap<(Device, usize), Cell>,
     /// More were repaired than are watched.
     overflowed: bool,
-    /// Grows whenever a watched cell on the host is found wrong again, by whichever thread.
-    pub relapses: u64,
 }
 
 struct Cell {
@@ -60,29 +56,23 @@ impl Cell {
     }
 
     fn read_on_host(&self) -> Result<u64> {
-        let mut bytes = [0; 8];
+        let (Place { address, width, .. }, mut bytes) = (self.place, [0; 8]);
         // SAFETY: cells lie in the regions of the seal, which the caller may touch.
         unsafe {
-            memory::read_now(Device::Cpu, self.place.address, &mut bytes[..self.place.width])?
-        };
+            if self.is_fresh {
+                retire::evict(address);
+            }
+            memory::read_now(Device::Cpu, address, &mut bytes[..width])?;
+        }
         Ok(u64::from_le_bytes(bytes))
     }
 }
 
 impl Cells {
-    pub fn is_idle(&self) -> bool {
-        self.watched.is_empty() && !self.overflowed
-    }
-
-    pub fn clear(&mut self) {
-        (self.watched, self.overflowed) = (BTreeMap::new(), false);
-    }
-
     pub fn forget(&mut self, place: &Place) {
         self.watched.remove(&(place.device, place.address));
     }
 
-    /// Keeps the cells that `keep` accepts.
     pub fn retain(&mut self, keep: impl Fn(&Place) -> bool) {
         self.watched.retain(|_, cell| keep(&cell.place));
     }
@@ -93,62 +83,45 @@ impl Cells {
     }
 
     /// Takes in the repairs of one scan.
-    pub fn watch(&mut self, shard: &Shard, findings: &Findings, config: &Config) {
+    pub fn watch(&mut self, seal: &DeviceSeal, findings: &Findings, config: &Config) {
         // Under `exact`, a tile that needed the exponent repair stays lost whatever becomes of it.
         let counts = |tier| tier != Tier::Exponent || config.policy == Policy::ZScore;
-        let mut repairs = findings.changes.iter().filter(|change| change.tier.is_some_and(counts));
-        for change in repairs.by_ref().take(MOST_FRESH) {
-            let (place, changed) = (shard.place(change), change.old ^ change.new);
+        for change in findings.changes.iter().filter(|change| change.tier.is_some_and(counts)) {
+            let (place, changed) = (seal.place(change), change.old ^ change.new);
             let old = self.watched.remove(&(place.device, place.address));
-            let again = old.filter(|old| old.is_wrong_again(change.old));
-            self.relapses += u64::from(again.is_some() && place.device == Device::Cpu);
-            let (written, strikes) = (change.new, again.map_or(0, |old| old.strikes));
+            if self.watched.len() >= MOST_WATCHED {
+                self.overflowed = true;
+                continue;
+            }
+            let strikes =
+                old.filter(|old| old.is_wrong_again(change.old)).map_or(0, |old| old.strikes);
             let (repaired_at, is_guess) = (Instant::now(), change.tier == Some(Tier::Exponent));
+            let written = change.new;
             let cell =
                 Cell { place, written, changed, is_guess, repaired_at, is_fresh: true, strikes };
             self.watched.insert((place.device, place.address), cell);
         }
-        self.overflowed |= repairs.next().is_some();
     }
 
     pub fn has_wrong_on_host(&self) -> Result<bool> {
-        for cell in self.watched.values().filter(|cell| cell.place.device == Device::Cpu) {
-            if cell.is_wrong_again(cell.read_on_host()?) {
-                return Ok(true);
-            }
-        }
-        Ok(false)
+        let mut on_host = self.watched.values().filter(|cell| cell.place.device == Device::Cpu);
+        on_host.try_fold(false, |any, cell| Ok(any || cell.is_wrong_again(cell.read_on_host()?)))
     }
 
-    /// Reads the cells, or only the fresh ones, and returns those that are wrong again.
-    fn read(&mut self, streams: &[Stream], only_fresh: bool) -> Result<Vec<Place>> {
-        let is_due = |cell: &Cell| cell.is_fresh || !only_fresh;
+    /// Reads the cells that `is_due` picks, and returns those that are wrong again.
+    fn read(&mut self, is_due: impl Fn(&Cell) -> bool) -> Result<Vec<Place>> {
         let on_gpus = self.watched.values().filter(|c| is_due(c) && c.place.device != Device::Cpu);
-        let on_gpus: Vec<Place> = on_gpus.map(|cell| cell.place).collect();
-        for places in on_gpus.chunk_by(|a, b| a.device == b.device) {
-            wait_for_forward(places[0].device, streams)?;
-        }
-        let mut from_gpus = match on_gpus.is_empty() {
-            true => Vec::new(),
-            // SAFETY: as for `Cell::read_on_host`.
-            false => unsafe { memory::gather_now(on_gpus)? },
-        }
-        .into_iter();
+        // SAFETY: as for `Cell::read_on_host`.
+        let mut from_gpus = unsafe { memory::gather_now(on_gpus.map(|c| c.place))? }.into_iter();
         let mut wrong = Vec::new();
         for cell in self.watched.values_mut().filter(|cell| is_due(cell)) {
-            let now = if cell.place.device == Device::Cpu {
-                if cell.is_fresh {
-                    // SAFETY: as for `Cell::read_on_host`.
-                    unsafe { retire::evict(cell.place.address) };
-                }
-                cell.read_on_host()?
-            } else {
-                from_gpus.next().unwrap_or(cell.written)
+            let now = match cell.place.device {
+                Device::Cpu => cell.read_on_host()?,
+                _ => from_gpus.next().unwrap_or(cell.written),
             };
             if cell.is_wrong_again(now) {
                 // Forwards that overlap see one failure of one repair.
                 cell.strikes += u32::from(cell.is_fresh || cell.strikes == 0);
-                self.relapses += u64::from(cell.place.device == Device::Cpu);
                 wrong.push(cell.place);
             } else {
                 cell.strikes = 0;
@@ -165,115 +138,96 @@ impl Cells {
         });
         Ok(wrong)
     }
+}
 
-    /// The error for the cells that are failing, if any are.
-    pub fn error(&self, seal: &Seal) -> Option<IntegrityError> {
-        let strikes =
-            self.watched.values().map(|cell| cell.strikes).max().filter(|&most| most > 0)?;
-        let cause = if strikes >= STRIKES { Cause::Stuck } else { Cause::Relapsed };
-        Some(IntegrityError::new(cause, self.failing().filter_map(|at| locate(seal, at)).collect()))
+impl Seal {
+    /// True if [`Self::confirm`] has anything to do.
+    pub fn has_repairs_to_confirm(&self) -> bool {
+        !self.cells.watched.is_empty() || self.cells.overflowed
     }
-}
 
-/// Without its stream, the cells are read at once: a wait for the whole device would ruin captures.
-fn wait_for_forward(device: Device, streams: &[Stream]) -> Result<()> {
-    let is_known = streams.iter().any(|stream| stream.device == device);
-    if is_known { memory::wait(device, streams) } else { Ok(()) }
-}
-
-fn locate(seal: &Seal, Place { device, address, width }: Place) -> Option<Damage> {
-    let mut regions = seal.regions().filter(|region| region.device == device);
-    let region = regions.find(|region| region.index_at(address).is_some())?;
-    Some(Damage::new(region, address - region.address..address - region.address + width))
-}
-
-impl State {
-    /// Reads the latest repairs again, after the work on `streams`, and leaves the memory in which
-    /// they have not held if it may. Returns the error for a forward that has run on them.
-    pub(super) fn confirm(
-        &mut self,
-        config: &Config,
-        streams: &[Stream],
-        only_fresh: bool,
-    ) -> Result<Option<IntegrityError>> {
-        if self.active().is_err() || self.books.cells.is_idle() {
-            return Ok(None);
+    /// Reads the latest repairs again, and returns the error for a forward that has run on them.
+    /// With `streams` that is after the work on them. Without, only new repairs are read, at once.
+    pub fn confirm(&mut self, streams: Option<&[Stream]>) -> Result<Option<IntegrityError>> {
+        let is_watched =
+            |d: Device| self.cells.overflowed || self.cells.watched.keys().any(|k| k.0 == d);
+        for stream in streams.into_iter().flatten().filter(|stream| is_watched(stream.device)) {
+            memory::wait(stream.device, std::slice::from_ref(stream))?;
         }
-        let wrong = self.books.cells.read(streams, only_fresh)?;
+        let wrong = self.cells.read(|cell| cell.is_fresh || streams.is_some())?;
         let mut unwatched = Vec::new();
-        if std::mem::take(&mut self.books.cells.overflowed) {
-            self.each_shard(config, |_, Desk { shard, ledger, books, .. }| {
-                wait_for_forward(shard.layout.device, streams)?;
-                let dirty =
-                    shard.backend.find(0..shard.layout.tiles, false, &mut Findings::default())?;
-                let news = judge::news(shard, &dirty, &ledger.given_up);
-                let mut tiles: Vec<usize> = news.values().flat_map(|t| t.keys().copied()).collect();
-                tiles.sort_unstable();
-                books.cells.relapses += u64::from(!tiles.is_empty());
-                unwatched.extend(shard.layout.damage(tiles.into_iter()));
-                Ok(())
-            })?;
-        }
-        let Some(seal) = self.seal.as_ref().filter(|_| !wrong.is_empty()) else {
-            return Ok(
-                (!unwatched.is_empty()).then(|| IntegrityError::new(Cause::Relapsed, unwatched))
-            );
-        };
-        let (error, books) = (self.books.cells.error(seal), &mut self.books);
-        let mut left = Vec::new();
-        for (number, place) in wrong.into_iter().enumerate() {
-            let page = retire::page_of(place.address);
-            if left.contains(&(place.device, page.start)) {
-                books.cells.forget(&place);
-                continue;
-            }
-            let is_logged = number < 8;
-            let physical =
-                (is_logged && place.device == Device::Cpu).then(|| retire::physical(place.address));
-            let at = physical
-                .flatten()
-                .map_or(String::new(), |at| format!(", at physical address {at:#x}"));
-            let mut spans = (seal.shards.iter().filter(|shard| shard.layout.device == Device::Cpu))
-                .flat_map(|shard| &shard.layout.spans);
-            let has_left = config.retire
-                && place.device == Device::Cpu
-                && (config.owns_pages
-                    || spans.any(|span| span.addresses.start <= page.start && page.end <= span.addresses.end))
-                // SAFETY: the page holds nothing but guarded weights.
-                && unsafe { retire::swap(page.clone()) };
-            if has_left {
-                left.push((place.device, page.start));
-                books.stats.retired += 1;
-                books.cells.forget(&place);
-            }
-            if let Some(Damage { tensor, offset, .. }) = locate(seal, place).filter(|_| is_logged) {
-                let then = if has_left { "; that page is retired" } else { "" };
-                let tensor = printable(&tensor);
-                let text = format!(
-                    "stuck memory: a repair did not hold in {tensor} (byte {offset}){at}{then}"
-                );
-                books.lines.push(Line::new("stuck", text));
+        if std::mem::take(&mut self.cells.overflowed) {
+            for seal in &mut self.devices {
+                let dirty = seal.find_in(0..seal.layout.groups.len())?;
+                let tiles = seal.newly_dirty(&dirty).into_values().flat_map(|t| t.into_keys());
+                unwatched.extend(seal.layout.damage(BTreeSet::from_iter(tiles).into_iter()));
             }
         }
-        let is_over = books.cells.failing().next().is_none();
-        Ok(error.map(|error| {
-            if is_over { IntegrityError::new(Cause::Relapsed, error.damaged) } else { error }
+        for &place in wrong.iter().take(MOST_LOGGED) {
+            let Some(Damage { tensor, offset, .. }) = self.locate(place) else { continue };
+            let physical = Some(place.address).filter(|_| place.device == Device::Cpu);
+            let physical = physical.and_then(retire::physical);
+            let at = physical.map_or(String::new(), |at| format!(", at physical address {at:#x}"));
+            let tensor = printable(&tensor);
+            let text =
+                format!("stuck memory: a repair did not hold in {tensor} (byte {offset}){at}");
+            self.notices.push(Line::new("stuck", text));
+        }
+        let is_on_host = wrong.iter().any(|place| place.device == Device::Cpu);
+        self.found_fault |= is_on_host || !unwatched.is_empty();
+        Ok(self.stuck_error().filter(|_| !wrong.is_empty()).or_else(|| {
+            (!unwatched.is_empty()).then(|| IntegrityError::new(Cause::RepairDidNotHold, unwatched))
         }))
     }
-}
 
-impl Guard {
-    /// The tensors that hold a failing cell, each list with all that share its memory, and its bytes.
-    pub(crate) fn failing_tensors(&self) -> Vec<(Vec<String>, usize)> {
-        let (state, mut failing) = (self.state(), Vec::new());
-        for shard in state.seal.iter().flat_map(|seal| &seal.shards) {
-            let layout = &shard.layout;
-            let places = state.books.cells.failing().filter(|place| place.device == layout.device);
-            let tiles = places.filter_map(|place| layout.tile_holding(place.address));
-            let groups = tiles.map(|tile| layout.tile(tile).0.group);
-            failing.extend(groups.map(|group| (layout.names([group]), layout.bytes_of(group))));
+    /// The error for the cells that are failing, if any are.
+    pub fn stuck_error(&self) -> Option<IntegrityError> {
+        let strikes = self.cells.watched.values().map(|cell| cell.strikes).max()?;
+        let cause = if strikes >= STRIKES { Cause::Stuck } else { Cause::RepairDidNotHold };
+        let damaged = || self.cells.failing().filter_map(|place| self.locate(place)).collect();
+        (strikes > 0).then(|| IntegrityError::new(cause, damaged()))
+    }
+
+    fn locate(&self, Place { device, address, width }: Place) -> Option<Damage> {
+        let mut regions = self.regions().filter(|region| region.device == device);
+        let region = regions.find(|region| region.index_at(address).is_some())?;
+        Some(Damage::new(region, address - region.address..address - region.address + width))
+    }
+
+    /// Swaps the pages that hold a failing cell, and nothing but one tensor, for new ones. Returns
+    /// the tensors whose cells are left, each list with all that share its memory, and its bytes.
+    ///
+    /// # Safety
+    ///
+    /// Nothing writes to the weights meanwhile.
+    pub unsafe fn retire_pages(&mut self) -> BTreeMap<Vec<String>, usize> {
+        let (mut retired, mut left) = (BTreeSet::new(), BTreeMap::new());
+        for place in Vec::from_iter(self.cells.failing()) {
+            let Some(seal) = self.devices.iter().find(|seal| seal.layout.device == place.device)
+            else {
+                continue;
+            };
+            let Some(tile) = seal.layout.tile_holding(place.address) else { continue };
+            let (span, page) = (seal.layout.tile(tile).0, retire::page_of(place.address));
+            let is_inside = span.addresses.start <= page.start && page.end <= span.addresses.end;
+            let may_swap = place.device == Device::Cpu && (is_inside || self.config.owns_pages);
+            let names = seal.layout.names([span.group]);
+            // SAFETY: the page holds nothing but weights, to which nothing writes.
+            if may_swap && !retired.contains(&page.start) && unsafe { retire::swap(page.clone()) } {
+                retired.insert(page.start);
+                self.stats.retired += 1;
+                let text = format!("the stuck page of {} is retired", printable(&names[0]));
+                self.notices.push(Line::new("stuck", text));
+            }
+            if may_swap && retired.contains(&page.start) {
+                self.cells.forget(&place);
+                continue;
+            }
+            if let Some(why) = retire::refusal().filter(|_| may_swap) {
+                self.notices.push(Line::new("stuck", format!("no page can be retired: {why}")));
+            }
+            left.insert(names, seal.layout.bytes_of(span.group));
         }
-        failing.dedup();
-        failing
+        left
     }
 }

@@ -16,6 +16,7 @@ const PAUSE: Duration = Duration::from_micros(100);
 static HOLDERS: AtomicUsize = AtomicUsize::new(0);
 static FORKS: AtomicUsize = AtomicUsize::new(0);
 static ANCESTORS: AtomicU64 = AtomicU64::new(0);
+static CHILDREN: AtomicU64 = AtomicU64::new(0);
 static SURVIVOR: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
@@ -35,6 +36,11 @@ pub(crate) fn thread_number() -> u64 {
 /// How many forks lie between this process and the one that made the first lock.
 pub(crate) fn count() -> u64 {
     ANCESTORS.load(SeqCst)
+}
+
+/// Grows with each fork, in the parent and in the child.
+pub(crate) fn total() -> u64 {
+    CHILDREN.load(SeqCst)
 }
 
 /// In a child, the [number](thread_number) of the thread that forked.
@@ -119,6 +125,7 @@ fn watch() {
         while HOLDERS.load(SeqCst) > usize::from(DEPTH.get() > 0) {
             std::thread::sleep(PAUSE);
         }
+        CHILDREN.fetch_add(1, SeqCst);
     }
     extern "C" fn in_parent() {
         FORKS.fetch_sub(1, SeqCst);

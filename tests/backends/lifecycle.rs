@@ -50,6 +50,7 @@ fn damage_that_an_update_does_not_replace_stays_marked() {
         model.memory.write(0, &noise(7 * TILE, 1));
         let mut update = guard.updating().unwrap();
         assert_eq!(update.damaged(), ["t0", "t1"]);
+        model.memory.write(0, &model.kept[4..6 * TILE + 4]);
         update.replaced("t0");
         // SAFETY: the model outlives the guard.
         unsafe { guard.finish_update(update, model.regions.clone()) }.unwrap();

@@ -3,17 +3,20 @@
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use bitmend::adapter::{Adapter, Hold, OwnWrites, Protected, Weight, Weights};
+use bitmend::adapter::{Adapter, Hold, OwnWrites, Protected, Scope, Weight, Weights};
+use bitmend::internals::{Engine as Kernels, Isa};
 use bitmend::{Config, DType, Device, Error, Health, Result, Stream};
 
+use crate::scenario::rules::Machine;
 use crate::scenario::{self, Hook, NAMES, Subject, Tensors, Values};
-use crate::support::{Memory, Target, tuned_targets};
+use crate::support::{Memory, REFERENCE, Target, tuned_targets};
 
 #[derive(Clone)]
 struct Engine {
     target: Target,
     memory: Arc<Mutex<[Arc<Memory>; 3]>>,
     versions: Arc<[AtomicU32; 3]>,
+    has_other_writers: bool,
 }
 
 struct Listed {
@@ -26,7 +29,12 @@ impl Engine {
     fn new(target: Target, values: &Values) -> Self {
         let memory =
             values.each_ref().map(|bits| Arc::new(Memory::new(target, bytemuck::cast_slice(bits))));
-        Self { target, memory: Arc::new(Mutex::new(memory)), versions: Arc::default() }
+        Self {
+            target,
+            memory: Arc::new(Mutex::new(memory)),
+            versions: Arc::default(),
+            has_other_writers: true,
+        }
     }
 
     fn list(&self) -> Listed {
@@ -60,6 +68,10 @@ unsafe impl Adapter for Engine {
 
     fn stream(&self, _: Device) -> Option<Stream> {
         self.target.streams().pop()
+    }
+
+    fn has_other_writers(&self) -> bool {
+        self.has_other_writers
     }
 
     fn relocate(&self, name: &str) -> Result<bool> {
@@ -118,6 +130,17 @@ impl Subject for Model {
         self.protected.updating(change)
     }
 
+    fn reload(&self, values: &Values) -> Result<()> {
+        let update =
+            self.protected.begin_update(Scope::Recorded(NAMES.map(String::from).into()))?;
+        values.iter().enumerate().for_each(|(tensor, bits)| self.write(tensor, 0, bits, true));
+        self.protected.finish_update(update)
+    }
+
+    fn accept(&self) -> Result<()> {
+        self.protected.accept()
+    }
+
     fn reseal(&self) -> Result<()> {
         self.protected.reseal()
     }
@@ -127,9 +150,12 @@ impl Subject for Model {
     }
 }
 
-fn maker(target: Target) -> impl Fn(&Values, Hook, Config) -> Box<dyn Subject> {
+fn maker(
+    target: Target,
+    has_other_writers: bool,
+) -> impl Fn(&Values, Hook, Config) -> Box<dyn Subject> {
     move |values, hook, config| {
-        let engine = Engine::new(target, values);
+        let engine = Engine { has_other_writers, ..Engine::new(target, values) };
         Box::new(Model { protected: Protected::new(engine.clone(), config).unwrap(), engine, hook })
     }
 }
@@ -144,18 +170,36 @@ fn small_engine(target: Target) -> Engine {
 #[test]
 fn every_scenario_passes() {
     for target in tuned_targets() {
-        scenario::run_all(&maker(target), target.device != Device::Cpu);
+        scenario::run_all(&maker(target, true), target.device != Device::Cpu);
     }
 }
 
 #[test]
 fn random_operations_keep_to_the_rules() {
     for target in tuned_targets() {
-        let is_gpu = target.device != Device::Cpu;
-        for seed in 0..if is_gpu { 4 } else { 40 } {
-            scenario::rules::check(&maker(target), seed, 25, is_gpu);
+        let machine = if target.device == Device::Cpu { Machine::Host } else { Machine::Gpu };
+        for seed in 0..if machine == Machine::Gpu { 4 } else { 40 } {
+            scenario::rules::check(&maker(target, false), seed, 25, machine);
         }
     }
+}
+
+/// A fork waits for every guard in its process, so this test starts a process of its own.
+#[test]
+#[cfg(unix)]
+fn after_every_random_operation_a_forked_child_fails_just_when_the_health_says_so() {
+    const IS_ALONE: &str = "BITMEND_TEST_ALONE";
+    if std::env::var_os(IS_ALONE).is_some() {
+        let target = Target { engine: Kernels::Cpu(Isa::best()), ..REFERENCE };
+        let check =
+            |seed| scenario::rules::check(&maker(target, false), seed, 25, Machine::Forking);
+        return (200..220).for_each(check);
+    }
+    let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
+    alone.args(["--nocapture", "protocol::after_every_random_operation"]).env(IS_ALONE, "1");
+    let output = alone.output().unwrap();
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(String::from_utf8_lossy(&output.stdout).contains(" 1 passed"), "{said}");
 }
 
 #[test]

@@ -83,11 +83,11 @@ fn damage_beyond_repair_fails_every_forward_whatever_the_share() {
 }
 
 #[test]
-fn recheck_refuses_an_answer_if_a_flip_lands_meanwhile_whoever_repairs_it() {
+fn an_answer_is_refused_if_a_flip_lands_meanwhile_whoever_repairs_it() {
     for target in tuned_targets() {
         let model = Model::f32(target, &[2 * WORDS]);
         for policy in [Policy::Exact, Policy::ZScore] {
-            let guard = model.guard(Config::default().policy(policy).recheck(true));
+            let guard = model.guard(Config::default().policy(policy));
             let flip = || flip_top_exponent_bit(&model, 5);
             let flip_and_repair = || {
                 flip();
@@ -96,7 +96,7 @@ fn recheck_refuses_an_answer_if_a_flip_lands_meanwhile_whoever_repairs_it() {
             let update = || reseal(&model, &guard);
             for meanwhile in [&flip as &dyn Fn(), &flip_and_repair, &update] {
                 let error = integrity(forward(&model, &guard, meanwhile));
-                assert!(error.retryable && error.to_string().starts_with("recheck found"));
+                assert!(error.retryable && error.to_string().starts_with("the weights changed"));
                 assert!(model.is_intact() && forward(&model, &guard, || {}).unwrap().clean);
             }
         }
@@ -120,7 +120,7 @@ fn the_scrubber_repairs_an_idle_model_and_logs_what_it_cannot() {
     for target in tuned_targets() {
         let model = Model::f32(target, &[9 * WORDS, 3 * WORDS]);
         let (sender, lines) = mpsc::channel();
-        let config = internals::with_log(Config::default().scrub_rate(2e6), move |line| {
+        let config = Config::default().scrub_rate(2e6).on_line(move |line| {
             sender.send(line.kind).unwrap();
         });
         let guard = model.guard(config);
@@ -132,7 +132,7 @@ fn the_scrubber_repairs_an_idle_model_and_logs_what_it_cannot() {
 
         // It keeps off the memory during an update, and takes the result as it is.
         let update = guard.updating().unwrap();
-        flip_top_exponent_bit(&model, 3);
+        model.memory.write(12, &(-1e9f32).to_le_bytes());
         std::thread::sleep(2 * internals::GRACE);
         // SAFETY: the regions are those that the guard had.
         unsafe { guard.finish_update(update, model.regions.clone()) }.unwrap();
@@ -155,10 +155,8 @@ fn the_scrubber_repairs_an_idle_model_and_logs_what_it_cannot() {
 fn a_step_of_scrubbing_waits_as_long_as_its_bytes_take_at_the_rate() {
     let model = Model::f32(REFERENCE, &[WORDS + 25]);
     let config = Config::default().policy(Policy::ZScore).scrub_rate(1.0);
-    // SAFETY: the model outlives the guard.
-    let guard =
-        unsafe { internals::guard_without_scrubber(model.regions.clone(), config) }.unwrap();
-    let minutes = [(); 3].map(|()| internals::scrub_step(&guard).pause.as_secs() / 60);
+    let guard = model.guard(internals::scrubbed_by_hand(config));
+    let minutes = [(); 3].map(|()| internals::scrub(&guard).as_secs() / 60);
     assert_eq!(minutes, [TILE as u64 / 60, 100 / 60, TILE as u64 / 60]);
 }
 
@@ -238,8 +236,8 @@ fn a_row_that_fails_again_is_recurring_however_long_it_is() {
 fn lost_tables_are_logged_and_fail_a_poll_until_the_next_seal() {
     for target in tuned_targets() {
         let (model, (sender, lines)) = (Model::f32(target, &[100]), mpsc::channel());
-        let log = move |line: &internals::Line| sender.send(line.kind).unwrap();
-        let guard = model.guard(internals::with_log(Config::default(), log));
+        let log = move |line: &bitmend::adapter::Line| sender.send(line.kind).unwrap();
+        let guard = model.guard(Config::default().on_line(log));
         let tables = Memory::check_data(target, &guard);
         tables.write(0, &vec![0; tables.len()]);
         integrity(forward(&model, &guard, || {}));
@@ -253,14 +251,12 @@ fn lost_tables_are_logged_and_fail_a_poll_until_the_next_seal() {
 fn no_repair_follows_from_a_look_at_an_older_seal_and_no_answer_from_a_detached_recheck() {
     let model = Model::f32(REFERENCE, &[100]);
     let config = Config::default().scrub_rate(1e9).recheck(true);
-    // SAFETY: the model outlives the guard.
-    let guard =
-        unsafe { internals::guard_without_scrubber(model.regions.clone(), config) }.unwrap();
+    let guard = model.guard(internals::scrubbed_by_hand(config));
     flip_top_exponent_bit(&model, 1);
-    assert!(internals::scrub_step(&guard).damaged);
+    assert_eq!(internals::scrub(&guard), internals::GRACE);
     reseal(&model, &guard);
     flip_top_exponent_bit(&model, 2);
-    internals::scrub_repair(&guard);
+    internals::scrub(&guard);
     assert_eq!(guard.stats().repaired, 0);
 
     let meanwhile = || {

@@ -48,7 +48,7 @@ fn any_single_flip_is_undone() {
 fn a_bit_error_rate_of_1e_5_is_undone_with_the_check_data_hit_too() {
     let _alone = alone();
     let real = Real::resnet50(Config::default());
-    let check_data = internals::check_data(internals::guard(&real.model));
+    let check_data = internals::check_data(&real.model);
     for seed in 0..2 {
         let in_weights = real.model.inject(&fault("ber=1e-5"), seed).unwrap();
         // SAFETY: the guard is alive and idle, and has not been resealed.
@@ -129,8 +129,7 @@ fn no_run_of_wrecked_check_data_changes_a_weight() {
     let _alone = alone();
     let real = Real::resnet50(Config::default());
     let mut rng = ChaCha8Rng::seed_from_u64(4);
-    let addresses =
-        || internals::addresses(&internals::check_data(internals::guard(&real.model))[0]);
+    let addresses = || internals::addresses(&internals::check_data(&real.model)[0]);
     let size = addresses().len();
     let mut runs = Vec::from_iter([0..size, 0..size, 0..size / 2, size / 2..size]);
     // Runs of 64 KiB that cover all of it between them, then others of any length.

@@ -7,6 +7,7 @@ use tch::nn::{self, VarStore};
 use tch::{Device, Kind, Tensor};
 
 use crate::memory::alone;
+use crate::scenario::rules::Machine;
 use crate::scenario::{self, Hook, NAMES, Subject, Tensors, Values};
 
 /// Handles on the store's tensors, as a program that keeps some has them.
@@ -72,6 +73,14 @@ impl Subject for Model {
         })
     }
 
+    fn reload(&self, values: &Values) -> Result<()> {
+        self.0.load(scenario::save(values, tempfile::tempdir().unwrap().path()))
+    }
+
+    fn accept(&self) -> Result<()> {
+        self.0.accept()
+    }
+
     fn reseal(&self) -> Result<()> {
         self.0.reseal()
     }
@@ -102,5 +111,5 @@ fn every_scenario_passes() {
 #[test]
 fn random_operations_keep_to_the_rules() {
     let _alone = alone();
-    (100..110).for_each(|seed| scenario::rules::check(&make, seed, 25, false));
+    (100..110).for_each(|seed| scenario::rules::check(&make, seed, 25, Machine::Host));
 }

@@ -2,6 +2,8 @@
 
 pub mod rules;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::thread;
@@ -33,6 +35,8 @@ pub trait Tensors {
 pub trait Subject: Tensors + Sync {
     fn forward(&self) -> Result<Values>;
     fn updating(&self, change: &dyn Fn()) -> Result<()>;
+    fn reload(&self, values: &Values) -> Result<()>;
+    fn accept(&self) -> Result<()>;
     fn reseal(&self) -> Result<()>;
     fn health(&self) -> Health;
 }
@@ -44,6 +48,8 @@ struct Habits {
     own: Option<usize>,
     /// A tensor, and the bits that one of its elements keeps turning into.
     stuck: Option<(usize, u32)>,
+    /// The tensor in which a bit flips during the next forward.
+    strike: Option<usize>,
 }
 
 pub struct Run {
@@ -63,6 +69,19 @@ fn plus(bits: &[u32], delta: f32) -> Vec<u32> {
     bits.iter().map(|&bits| (f32::from_bits(bits) + delta).to_bits()).collect()
 }
 
+/// Writes a checkpoint into a folder, and returns its path.
+pub fn save(values: &Values, folder: &Path) -> PathBuf {
+    let view = |bits| TensorView::new(Dtype::F32, vec![Vec::len(bits)], bytemuck::cast_slice(bits));
+    let (path, views) =
+        (folder.join("m.safetensors"), values.iter().map(|bits| view(bits).unwrap()));
+    safetensors::serialize_to_file(NAMES.into_iter().zip(views), &None, &path).unwrap();
+    path
+}
+
+fn flip(tensors: &dyn Tensors, tensor: usize) {
+    tensors.write(tensor, FLIPPED, &[tensors.read(tensor)[FLIPPED] ^ 1 << 30], false);
+}
+
 impl Run {
     pub fn new(make: Make<'_>, options: &str, seed: u64) -> Self {
         let (mut rng, folder) = (ChaCha8Rng::seed_from_u64(seed), tempfile::tempdir().unwrap());
@@ -75,25 +94,20 @@ impl Run {
                 ("recheck", word) => config.recheck(word.parse().unwrap()),
                 ("retire", word) => config.retire(word.parse().unwrap()),
                 ("scrub_rate", word) => config.scrub_rate(word.parse().unwrap()),
+                ("scan_fraction", word) => config.scan_fraction(word.parse().unwrap()),
                 ("backup", "copy") => config.backup(true),
-                ("backup", "file") => {
-                    let view = |bits: &'_ Vec<u32>| bytemuck::cast_slice::<_, u8>(bits).to_vec();
-                    let (path, bytes) =
-                        (folder.path().join("m.safetensors"), first.each_ref().map(view));
-                    let views = bytes
-                        .iter()
-                        .map(|b| TensorView::new(Dtype::F32, vec![b.len() / 4], b).unwrap());
-                    safetensors::serialize_to_file(NAMES.into_iter().zip(views), &None, &path)
-                        .unwrap();
-                    config.backup(path)
-                }
+                ("backup", "file") => config.backup(save(&first, folder.path())),
                 _ => panic!("unknown option {option}"),
             };
         }
         let habits = Arc::new(Mutex::new(Habits::default()));
         let known = habits.clone();
         let hook: Hook = Arc::new(move |tensors| {
-            let Habits { own, stuck } = *known.lock().unwrap();
+            let Habits { own, stuck, strike } = *known.lock().unwrap();
+            if let Some(tensor) = strike {
+                known.lock().unwrap().strike = None;
+                flip(tensors, tensor);
+            }
             if let Some(tensor) = own {
                 tensors.write(tensor, 0, &plus(&tensors.read(tensor), 0.125), true);
             }
@@ -117,6 +131,13 @@ impl Run {
             "wipe" => (0, vec![0; count.min(4096)]),
             "ruin" => (count / 8, vec![0x4141_4141; count / 4]),
             "noise" => (0, (0..count).map(|_| self.rng.random()).collect()),
+            "page" => (count / 2, weights(&mut self.rng, tensor)[..(count / 4).min(1024)].to_vec()),
+            "lane" => {
+                let garble = |(i, bits): (usize, &u32)| {
+                    bits ^ (i as u32 % 2 * self.rng.random_range(1..256))
+                };
+                (0, before.iter().enumerate().map(garble).collect())
+            }
             _ => (count / 2, vec![before[count / 2] ^ 1 << 29]),
         };
         self.subject.write(tensor, start, &bits, false);
@@ -133,7 +154,8 @@ impl Run {
         let change = |old: Vec<u32>| match what {
             "load" => other.clone(),
             "restore" => self.first[tensor].clone(),
-            "add" => plus(&old, 0.001),
+            "add" | "spoil" => plus(&old, 0.001),
+            "mask" => [&[-1e4f32, f32::NEG_INFINITY].map(f32::to_bits), &old[2..]].concat(),
             "one" => [&old[..one], &[other[0]], &old[one + 1..]].concat(),
             _ => old,
         };
@@ -141,13 +163,26 @@ impl Run {
             "move" => subject.relocate(tensor),
             _ => subject.write(tensor, 0, &change(subject.read(tensor)), how != "hide"),
         };
-        if how == "declare" {
-            subject.updating(&write)?;
-        } else {
+        let update = || {
             write();
+            if what == "spoil" {
+                flip(subject, tensor);
+            }
+            if how == "interrupt" {
+                std::panic::resume_unwind(Box::new(()));
+            }
+        };
+        match how {
+            "record" | "hide" => write(),
+            _ => catch_unwind(AssertUnwindSafe(|| subject.updating(&update))).unwrap_or(Ok(()))?,
         }
         self.written[tensor] = change(self.written[tensor].clone());
         Ok(())
+    }
+
+    pub fn reload(&mut self) {
+        self.written = std::array::from_fn(|tensor| weights(&mut self.rng, tensor));
+        self.subject.reload(&self.written).unwrap();
     }
 
     pub fn reseal(&mut self) {
@@ -186,7 +221,7 @@ impl Run {
                     }
                 });
             }
-            let done = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+            let done = catch_unwind(AssertUnwindSafe(work));
             stop.store(true, SeqCst);
             done.unwrap();
         });
@@ -222,13 +257,23 @@ impl Run {
         let words: Vec<_> = step.split_whitespace().collect();
         let tensor = || NAMES.iter().position(|name| Some(name) == words.last()).unwrap();
         match words[0] {
-            "flip" | "wipe" | "ruin" | "noise" | "stick" => self.fault(words[0], tensor()),
+            "flip" | "wipe" | "ruin" | "noise" | "page" | "lane" | "stick" => {
+                self.fault(words[0], tensor())
+            }
             "declare" | "record" | "hide" => self.write(words[0], words[1], tensor()).unwrap(),
+            "refuse" => {
+                let refused = self.write(words[0], words[1], tensor());
+                assert!(matches!(refused, Err(Error::WeightsChanged(_))), "{refused:?}");
+            }
+            "strike" => self.habits.lock().unwrap().strike = Some(tensor()),
+            "reload" => self.reload(),
+            "accept" => self.subject.accept().unwrap(),
             "own" => self.habits.lock().unwrap().own = Some(tensor()),
             "unstick" => self.habits.lock().unwrap().stuck = None,
             "reseal" => self.reseal(),
             "reloads" => self.reloads(),
             "adds" => self.adds(),
+            "kept" if words.len() > 1 => assert!(self.memory()[tensor()] == self.written[tensor()]),
             "kept" => assert!(self.memory() == self.written, "a write was undone"),
             "ok" | "degraded" | "failed" => {
                 let health = self.subject.health();
@@ -236,10 +281,19 @@ impl Run {
             }
             _ => {
                 let mut found = self.forward();
-                if may_overtake && found == "retry" && step != "retry" {
+                if found == "retry"
+                    && (step == "checked" || may_overtake && !["retry", "fails"].contains(&step))
+                {
                     found = self.forward();
                 }
-                assert!(found == step || step == "any" && found == "serve", "found: {found}");
+                let allowed: &[&str] = match step {
+                    "any" => &["any", "serve"],
+                    "wrong" => &["any"],
+                    "fails" => &["retry", "damaged"],
+                    "checked" => &["serve"],
+                    _ => &[step],
+                };
+                assert!(allowed.contains(&&*found), "found: {found}");
             }
         }
     }
@@ -268,7 +322,7 @@ pub fn run_all(make: Make<'_>, is_gpu: bool) {
                 run.step(step, is_gpu);
             }
         };
-        std::panic::catch_unwind(std::panic::AssertUnwindSafe(run)).is_err()
+        catch_unwind(AssertUnwindSafe(run)).is_err()
     };
     assert_eq!(lines.filter(fails).collect::<Vec<_>>(), [""; 0]);
 }

@@ -1,11 +1,12 @@
 """What all guards have, whatever their engine. Every decision is the core's."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from .. import _native
+from .engine import Trace
 from .report import Coverage, Event, Health, Report, Stats, warn
 from .scrub import Scrubber
 from .settings import Settings
@@ -27,12 +28,21 @@ class BaseGuard:
         self._scrubber = Scrubber(self)
 
     def scan(self, repair: bool = True) -> Report:
-        """Does now what a forward does first.
+        """Scans and repairs the weights now.
 
         Damage that cannot be repaired raises `IntegrityError`. With `repair=False` nothing is
         written, and all damage is in the report, whatever `scan_fraction` is.
         """
         return self._call(self._core.scan, repair)
+
+    def run(self, call: Callable[[], _T]) -> _T:
+        """Makes one guarded forward of any function: scans, calls it, and checks the weights again.
+
+        If they changed meanwhile, it raises a retryable `IntegrityError`. With `recheck=True`, your
+        word that `call` is safe to repeat, it calls that again instead.
+        """
+        self._require_weights()
+        return self._run(call, "none" if self._settings.recheck else "possible")
 
     def poll(self) -> Report:
         """Collects what scans in a replayed CUDA graph found. Call it before using the output.
@@ -61,6 +71,10 @@ class BaseGuard:
         """How the weights were at the last scan. It never blocks, scans or raises."""
         return self._core.health()
 
+    def accept(self) -> None:
+        """Seals the change that `WeightsChanged` has named, and repairs flips elsewhere."""
+        self._call(self._core.accept)
+
     def reseal(self) -> None:
         """Accepts the weights exactly as they are now, damage and all."""
         self._call(self._core.reseal)
@@ -69,7 +83,7 @@ class BaseGuard:
         """Declares a change to the weights: repairs first, and seals it when the block ends.
 
         It waits for running forwards. Inside the block this task's forwards are not guarded, and
-        other threads' forwards wait.
+        other threads' forwards wait. While a change stands refused, it raises `WeightsChanged`.
         """
         self._require_weights()
         return self._updating(loads=None)
@@ -123,18 +137,38 @@ class BaseGuard:
         finally:
             self._announce()
 
-    @contextmanager
-    def _updating(self, loads: Sequence[str] | None) -> Iterator[None]:
-        """`loads` names the tensors that get new values, if all writes will be recorded."""
-        _held = self._owner()
+    def _run(self, call: Callable[[], _T], trace: Trace) -> _T:
+        _held, tries = self._owner(), 0
+        if self._scrubber.forked:
+            self._scrubber.start()
         try:
-            update = self._core.begin_update(loads)
-            try:
-                yield
-            finally:
-                self._core.finish_update(update)
+            while (forward := self._core.begin(trace, "", tries)) is not None:
+                try:
+                    answer = call()
+                except Exception:
+                    # Damage may be why, and then that is the error.
+                    if not self._core.finish(forward, trace):
+                        raise
+                else:
+                    if not self._core.finish(forward, trace):
+                        return answer
+                tries += 1
+            return call()
         finally:
+            # An interrupt's traceback must not keep updates waiting for this forward.
+            forward = None
             self._announce()
+
+    def _updating(self, loads: Sequence[str] | None) -> AbstractContextManager[None]:
+        """`loads` names the tensors that get new values, if all writes will be recorded."""
+        return self._core.update(loads, self._owner(), self._end_update)
+
+    def _end_update(self) -> None:
+        self._after_update()
+        self._announce()
+
+    def _after_update(self) -> None:
+        """What an engine has to do once an update has ended."""
 
     def _scrub(self) -> float | None:
         """One round of the scrubber. Returns the seconds until the next, if there is to be one."""
@@ -147,7 +181,7 @@ class BaseGuard:
 
     def _announce(self) -> None:
         handler = self._settings.on_event
-        lines, events = self._core.take_news(handler is not None) or ((), ())
+        lines, events = self._core.take_messages(handler is not None) or ((), ())
         for kind, is_error, text in lines:
             if kind in _WARNINGS:
                 warn(text)

@@ -31,12 +31,13 @@ def protect_buffers(
     on_event: Callable[[Event], object] | None = None,
     seal: str | PathLike[str] | None = None,
     scan_fraction: float = 1.0,
+    recheck: bool | None = None,
     scrub_rate: float | None = None,
     backup: str | PathLike[str] | bool | None = None,
     retire: bool = False,
     min_coverage: float = 0.0,
 ) -> BaseGuard:
-    """Seals an engine's weights. Call the guard's `scan()` before each use of them.
+    """Seals an engine's weights. Pass each use of them to the guard's `run`.
 
     Args:
         buffers: NumPy arrays, objects with the buffer protocol, or CUDA arrays, by name. They must
@@ -55,6 +56,7 @@ def protect_buffers(
         on_event=on_event,
         seal=seal,
         scan_fraction=scan_fraction,
+        recheck=recheck,
         scrub_rate=scrub_rate,
         backup=backup,
         retire=retire,

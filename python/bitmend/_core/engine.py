@@ -7,6 +7,12 @@ to their guard.
 from typing import Literal, NamedTuple, Protocol
 
 OwnWrites = Literal["expected", "possible", "never"]
+Trace = Literal["none", "possible", "used_up"]
+"""What a call leaves behind. With `possible` it runs again only under `recheck=True`."""
+
+
+class NotNow(Exception):
+    """The weights cannot be listed at this moment, and nothing is wrong with them."""
 
 
 class Region(NamedTuple):
@@ -30,6 +36,8 @@ class Weight(NamedTuple):
     steps: int = 0
     own_writes: OwnWrites = "possible"
     saved: bool = True
+    alias_writes: int = 0
+    """Changes with each write through an alias that hides it from `version`."""
 
 
 class Hold(Protocol):

@@ -22,7 +22,7 @@ class Settings:
     retire: bool = False
     min_coverage: float = 0.0
     scan_fraction: float = 1.0
-    recheck: bool = False
+    recheck: bool | None = None
     scrub_rate: float | None = None
     on_event: Callable[[Event], object] | None = field(default=None, compare=False)
 
@@ -31,8 +31,8 @@ class Settings:
             require(option, getattr(self, option), "a string", is_text)
         for option in ("threshold", "scan_fraction", "min_coverage"):
             require(option, getattr(self, option), "a number", _is_number)
-        for option in ("recheck", "retire"):
-            require(option, getattr(self, option), "True or False", lambda r: isinstance(r, bool))
+        require("retire", self.retire, "True or False", lambda r: isinstance(r, bool))
+        require("recheck", self.recheck, "True or False", lambda r: isinstance(r, bool | None))
         require("scrub_rate", self.scrub_rate, "a number", lambda r: r is None or _is_number(r))
         require("on_event", self.on_event, "a function", lambda f: f is None or callable(f))
         require("seal", self.seal, "a path", _is_path)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from .._core.engine import Listing, Weight
+from .._core.engine import Listing, NotNow, Weight
 from . import process as _process
 from .inventory import TensorInventory, is_being_exported
 from .options import Options
@@ -18,7 +18,7 @@ _retired: list[Tensor] = []
 """Stuck memory, held so that nothing uses it again."""
 
 
-class Exporting(Exception):
+class Exporting(NotNow):
     """An exporter has put its stand-ins in place of the model's tensors."""
 
 

@@ -63,7 +63,7 @@ def entry_point(guard: "Guard", name: str, original: Method) -> Method:
             except IntegrityError as error:
                 if interrupt is not None:
                     raise interrupt from None
-                if not (error.retryable and guard._core.may_retry(tries)):
+                if not (error.retryable and guard._settings.recheck and tries < 3):
                     raise
                 if why := arguments and arguments.used_up():
                     text = f"{error}. This call is not run again, because {why}; start it afresh"

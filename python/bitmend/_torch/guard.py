@@ -2,8 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -92,10 +92,7 @@ class Guard(BaseGuard):
     def _owner(self) -> object:
         return self._model.attachment()
 
-    @contextmanager
-    def _updating(self, loads: Sequence[str] | None) -> Iterator[None]:
-        with super()._updating(loads):
-            yield
+    def _after_update(self) -> None:
         # The update may have quantized the model, or given it another package.
         if attachment := self._attachment():
             attachment.attach_forms()
@@ -168,7 +165,7 @@ class Guard(BaseGuard):
         if self._scrubber.forked:
             self._scrubber.start()
         try:
-            forward = self._core.begin()
+            forward = self._core.begin("possible")
         except Exporting:
             self._note_export()
             return None
@@ -185,7 +182,7 @@ class Guard(BaseGuard):
     def _finish(self, forward: _native.Forward) -> None:
         _held = self._model.attachment()
         try:
-            self._core.finish(forward)
+            self._core.finish(forward, "used_up")
         finally:
             self._announce()
 

@@ -26,7 +26,7 @@ def protect(
     seal: str | PathLike[str] | None = None,
     scan_fraction: float = 1.0,
     every_step: bool = False,
-    recheck: bool = False,
+    recheck: bool | None = None,
     scrub_rate: float | None = None,
     methods: str | Iterable[str] | None = None,
     backup: str | PathLike[str] | bool | None = None,

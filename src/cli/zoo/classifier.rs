@@ -142,7 +142,7 @@ impl Timed for Benchmark {
     fn perform(&self, work: Work) -> Result<()> {
         match work {
             Work::Unguarded => drop(self.model.unguarded_forward(&self.input)?),
-            Work::BareRead => drop(self.model.core().bare_read()?),
+            Work::BareRead => drop(self.model.protected.with_seal(|seal| seal.bare_read())?),
             Work::Forward => drop(self.model.forward(&self.input)?),
             Work::Scan => drop(self.model.scan(true)?),
         }

@@ -291,7 +291,7 @@ impl Timed for Benchmark {
         let inputs = inputs.collect::<Result<Vec<_>>>()?;
         match work {
             Work::Unguarded => self.session.engine().run(&inputs, &[]).map(drop),
-            Work::BareRead => self.session.guard().guard().bare_read().map(drop),
+            Work::BareRead => self.session.guard().with_seal(|seal| seal.bare_read()).map(drop),
             Work::Forward => self.session.run(&inputs, &[]).map(drop),
             Work::Scan => self.session.guard().scan(true).map(drop),
         }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::{Engine, Options, Port, Tensor, sealed};
 use crate::config::{Config, OnUpdate};
 use crate::error::Result;
-use crate::guard::{Adapter, Hold, Protected, Weight, Weights};
+use crate::guard::{Adapter, Call, Hold, Protected, Trace, Weight, Weights};
 use crate::log::Line;
 
 /// An ONNX Runtime session on the CPU, whose weights are scanned and repaired before each run.
@@ -57,7 +57,7 @@ impl Session {
 
     /// Scans and repairs the weights, then computes the named outputs, or all if none is named.
     pub fn run(&self, inputs: &[(&str, Tensor)], outputs: &[&str]) -> Result<Vec<Tensor<'static>>> {
-        self.guard.run(|| self.engine.run(inputs, outputs))
+        self.guard.run_call(Call::new(Trace::None), || self.engine.run(inputs, outputs))
     }
 
     /// What a run has to be given.

@@ -1,25 +1,26 @@
 //! A tch module under a guard.
 
 use std::fmt;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError};
 use std::time::SystemTime;
 
+use smallvec::SmallVec;
 use tch::nn::{self, ModuleT, VarStore};
 use tch::{CModule, IValue, TchError, Tensor};
 
 use super::failure::catch;
 use super::network::Network;
 use super::seats::Seats;
-use super::weights::{Shared, Store};
+use super::weights::{Shared, Store, version};
 use super::{libtorch, lock};
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::guard::Protected;
+use crate::guard::{Call, Protected, Scope, Trace};
 use crate::report::{Coverage, Event, Health, Report, Stats};
-use crate::seal::Guard;
 
-/// A tch module whose weights are scanned and repaired before each forward.
+/// A tch module whose weights are kept as they were sealed, and whose answers are checked.
 ///
 /// It owns the module and its [`VarStore`], BatchNorm statistics included, and threads may share it.
 ///
@@ -47,8 +48,10 @@ pub struct Guarded {
     variables: Shared,
     /// One for each module, unless it is TorchScript, which any number of threads can run.
     seats: Option<Seats>,
-    /// How many seals had been made when the workers were last pointed at the weights.
-    shared_at: AtomicU64,
+    /// The weights have been listed, and may have moved, since the workers were pointed at them.
+    is_listed: Arc<AtomicBool>,
+    /// The last forward wrote to its input, so the next is likely to.
+    writes_to_input: AtomicBool,
 }
 
 impl Guarded {
@@ -74,7 +77,10 @@ impl Guarded {
         }
         let variables = Arc::new(Mutex::new(network.store.variables_.clone()));
         let is_script = network.as_script().is_some();
-        let store = Store { variables: variables.clone(), config: config.clone(), is_script };
+        let is_listed = Arc::new(AtomicBool::new(false));
+        let (shared, listed) = (variables.clone(), is_listed.clone());
+        let store =
+            Store { variables: shared, config: config.clone(), is_script, is_listed: listed };
         let protected = Protected::new(store, config)?;
         let seats = (!is_script).then(|| Seats::new(network.workers()));
         Ok(Self {
@@ -82,23 +88,22 @@ impl Guarded {
             network: RwLock::new(network),
             variables,
             seats,
-            shared_at: AtomicU64::new(0),
+            is_listed,
+            writes_to_input: AtomicBool::new(false),
         })
     }
 
-    /// Scans and repairs the weights, then runs the module in evaluation mode, without gradients.
+    /// Runs the module in evaluation mode, without gradients, and returns its answer only if a scan
+    /// then finds the weights as sealed. If not they are repaired, and it runs again, unless it has
+    /// written to its input or to a tensor of its store: that is a retryable [`Error::Integrity`].
+    /// A module that keeps any other state needs [`adapter::Protected`](Protected).
     ///
     /// A failure of the module, such as an input of the wrong shape, is [`Error::Model`].
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
-        // The wait for a module comes before the scan, to keep the scan close to its forward.
-        let seat = self.seats.as_ref().filter(|_| !self.protected.is_entered()).map(Seats::take);
-        self.protected.run_holding(seat, || {
-            let network = self.network()?;
+        self.run(&[input], |network| {
             // Tensors may have moved, in an update or out of stuck memory.
-            let seals = self.protected.seals();
-            if self.shared_at.load(SeqCst) != seals {
+            if self.is_listed.swap(false, SeqCst) {
                 network.share_weights()?;
-                self.shared_at.store(seals, SeqCst);
             }
             network.turn().forward(input)
         })
@@ -107,13 +112,29 @@ impl Guarded {
     /// [`Self::forward`] for a TorchScript module with several inputs, or an output that is not
     /// one tensor.
     pub fn forward_is(&self, inputs: &[IValue]) -> Result<IValue> {
-        self.protected.run(|| {
-            let network = self.network()?;
+        self.run(&inputs.iter().flat_map(tensors_in).collect::<Vec<_>>(), |network| {
             let module = network.as_script().ok_or_else(|| {
                 Error::Invalid("forward_is needs a TorchScript module; use forward".into())
             })?;
             let _no_grad = tch::no_grad_guard();
             catch(|| module.forward_is(inputs))
+        })
+    }
+
+    fn run<T>(&self, inputs: &[&Tensor], forward: impl Fn(&Network) -> Result<T>) -> Result<T> {
+        let versions = || inputs.iter().map(|input| version(input));
+        // tch can see neither the buffers of a TorchScript module, nor writes to an inference tensor.
+        let is_in_doubt = self.seats.is_none() || versions().any(|version| version.is_none());
+        let trace = if is_in_doubt { Trace::Possible } else { Trace::None };
+        let expected = if self.writes_to_input.load(SeqCst) { Trace::UsedUp } else { trace };
+        // The wait for a module comes before the scan, to keep the scan close to its forward.
+        let seat = || self.seats.as_ref().filter(|_| !self.protected.is_entered()).map(Seats::take);
+        self.protected.run_holding(Call::new(expected), seat, || {
+            let before: SmallVec<[_; 4]> = versions().collect();
+            let output = self.network().and_then(|network| forward(&network));
+            let has_written = !versions().eq(before);
+            self.writes_to_input.store(has_written, SeqCst);
+            (output, if has_written { Trace::UsedUp } else { trace })
         })
     }
 
@@ -124,17 +145,17 @@ impl Guarded {
         &self,
         build: impl FnOnce(&nn::Path) -> M,
     ) -> Result<()> {
-        self.protected.alone(|| self.network_mut()?.add_worker(build))??;
+        self.protected.with_regions(|_| self.network_mut()?.add_worker(build))?;
         self.seats.iter().for_each(Seats::add);
         Ok(())
     }
 
-    /// Does now what a forward does first; see [`Guard::scan`].
+    /// Scans now; see [`Protected::scan`].
     pub fn scan(&self, repair: bool) -> Result<Report> {
         self.protected.scan(repair)
     }
 
-    /// Fails while known damage remains, without a scan; see [`Guard::poll`].
+    /// Fails while known damage remains, without a scan; see [`Protected::poll`].
     pub fn poll(&self) -> Result<Report> {
         self.protected.poll()
     }
@@ -144,7 +165,7 @@ impl Guarded {
         self.protected.stats()
     }
 
-    /// The latest repairs; see [`Guard::history`].
+    /// The latest repairs; see [`Protected::history`].
     pub fn history(&self) -> Vec<(SystemTime, Event)> {
         self.protected.history()
     }
@@ -157,6 +178,11 @@ impl Guarded {
     /// How the weights were at the last scan. It never waits, even during an update.
     pub fn health(&self) -> Health {
         self.protected.health()
+    }
+
+    /// Seals the change that [`Error::WeightsChanged`] has named; see [`Protected::accept`].
+    pub fn accept(&self) -> Result<()> {
+        self.protected.accept()
     }
 
     /// Accepts the weights exactly as they are now, damaged or not.
@@ -173,7 +199,23 @@ impl Guarded {
         &self,
         change: impl FnOnce(&mut VarStore) -> Result<T, TchError>,
     ) -> Result<T> {
-        self.protected.updating(|| {
+        self.update(Scope::Any, change)
+    }
+
+    /// Loads all weights from a file. Unlike [`Self::updating`], it also starts while a change stands
+    /// refused, and lifts that refusal.
+    pub fn load(&self, path: impl AsRef<Path>) -> Result<()> {
+        let variables = lock(&self.variables).clone();
+        let names = lock(&variables).named_variables.keys().cloned().collect();
+        self.update(Scope::Recorded(names), |store| store.load(path))
+    }
+
+    fn update<T>(
+        &self,
+        scope: Scope,
+        change: impl FnOnce(&mut VarStore) -> Result<T, TchError>,
+    ) -> Result<T> {
+        self.protected.update(scope, || {
             let network = &mut *self.network_mut()?;
             let _no_grad = tch::no_grad_guard();
             let changed = catch(|| change(&mut network.store));
@@ -198,17 +240,24 @@ impl Guarded {
         self.network()?.forward(input)
     }
 
-    /// The guard over the regions, for tests and benchmarks.
-    pub(crate) fn core(&self) -> Guard {
-        self.protected.guard()
-    }
-
     fn network(&self) -> Result<RwLockReadGuard<'_, Network>> {
         without_waiting(self.network.try_read())
     }
 
     fn network_mut(&self) -> Result<RwLockWriteGuard<'_, Network>> {
         without_waiting(self.network.try_write())
+    }
+}
+
+fn tensors_in(value: &IValue) -> Vec<&Tensor> {
+    match value {
+        IValue::Tensor(tensor) => vec![tensor],
+        IValue::TensorList(tensors) => tensors.iter().collect(),
+        IValue::Tuple(items) | IValue::GenericList(items) => {
+            items.iter().flat_map(tensors_in).collect()
+        }
+        IValue::GenericDict(pairs) => pairs.iter().flat_map(|(_, item)| tensors_in(item)).collect(),
+        _ => Vec::new(),
     }
 }
 

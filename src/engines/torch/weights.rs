@@ -2,6 +2,7 @@
 //! when torch has moved or updated one.
 
 use std::collections::{BTreeMap, HashSet};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use tch::nn::Variables;
@@ -27,6 +28,8 @@ pub(super) struct Store {
     pub variables: Shared,
     pub config: Config,
     pub is_script: bool,
+    /// It is set by each listing.
+    pub is_listed: Arc<AtomicBool>,
 }
 
 /// In the order of their names, so that a seed picks the same faults in every run.
@@ -47,6 +50,7 @@ pub(crate) fn regions(store: &tch::nn::VarStore) -> Vec<Region> {
 // memory. The protocol reads no other, except to inject a fault while it keeps updates away.
 unsafe impl Adapter for Store {
     fn weights(&self) -> Result<Weights> {
+        self.is_listed.store(true, SeqCst);
         let variables = lock(&self.variables).clone();
         let trained: HashSet<_> = (lock(&variables).trainable_variables.iter())
             .filter_map(|variable| Some(region("", &variable.tensor).ok()?.address))
@@ -191,7 +195,7 @@ impl Hold for Watch {
     }
 }
 
-fn version(tensor: &Tensor) -> Option<u32> {
+pub(super) fn version(tensor: &Tensor) -> Option<u32> {
     tensor.f_internal_version().ok().map(|version| version as u32)
 }
 

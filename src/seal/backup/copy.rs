@@ -9,12 +9,11 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use super::{addresses, batches, buffer};
-use crate::backend::{Layout, memory};
+use crate::backend::memory;
 use crate::code::TILE_BYTES;
-use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::log::Line;
-use crate::seal::shard::Shard;
+use crate::seal::device::DeviceSeal;
 use crate::support::forks;
 
 /// No more than this waits in the page cache to be written.
@@ -24,29 +23,23 @@ const SMALL_BYTES: usize = 1 << 20;
 pub(super) struct OwnCopy {
     pub folder: PathBuf,
     stored: Option<Stored>,
-    /// The count of forks when the file was made. After another, it is the parent's too.
+    /// The count of forks when the file was last written. After another, two processes read it.
     forks: Option<u64>,
 }
 
 struct Stored {
     file: File,
-    /// Where each span starts in the file.
-    places: BTreeMap<Key, usize>,
+    /// Where each span starts in the file, by its id.
+    places: BTreeMap<u64, usize>,
     end: usize,
-}
-
-/// A span's device, address and length.
-type Key = (Device, usize, usize);
-
-fn key(device: Device, span: &Range<usize>) -> Key {
-    (device, span.start, span.len())
 }
 
 impl Stored {
     /// Where a batch of tiles starts in the file.
-    fn place(&self, layout: &Layout, tiles: &Range<usize>) -> usize {
-        let (span, first) = layout.tile(tiles.start);
-        self.places[&key(layout.device, &span.addresses)] + first.start - span.addresses.start
+    fn place(&self, seal: &DeviceSeal, tiles: &Range<usize>) -> usize {
+        let (span, first) = seal.layout.tile(tiles.start);
+        let number = seal.layout.spans.partition_point(|other| other.first_tile < span.first_tile);
+        self.places[&seal.span_ids[number]] + first.start - span.addresses.start
     }
 }
 
@@ -61,14 +54,22 @@ impl OwnCopy {
 
     pub fn follow(
         &mut self,
-        shards: &[Shard],
+        seals: &[DeviceSeal],
         changed: Option<&[Vec<usize>]>,
         lines: &mut Vec<Line>,
     ) -> Result<()> {
         let is_first = self.forks.is_none();
-        let is_own = self.forks.replace(forks::count()) == Some(forks::count());
-        let bytes: usize = shards.iter().map(|shard| shard.layout.bytes).sum();
-        // A tensor that has moved leaves its place in the file unused, until there are too many.
+        let is_kept = |stored: &Stored| {
+            let mut ids = seals.iter().flat_map(|seal| &seal.span_ids);
+            changed.is_some_and(|tiles| tiles.iter().all(Vec::is_empty))
+                && ids.all(|id| stored.places.contains_key(id))
+        };
+        if self.stored.as_ref().is_some_and(is_kept) {
+            return Ok(());
+        }
+        let is_own = self.forks.replace(forks::total()) == Some(forks::total());
+        let bytes: usize = seals.iter().map(|seal| seal.layout.bytes).sum();
+        // A tensor that is gone leaves its place in the file unused, until there are too many.
         let is_usable = |stored: &Stored| is_own && changed.is_some() && stored.end <= 2 * bytes;
         let mut stored = match self.stored.take().filter(is_usable) {
             Some(stored) => stored,
@@ -78,26 +79,26 @@ impl OwnCopy {
             }
         };
         let (old, mut waiting) = (std::mem::take(&mut stored.places), 0);
-        for (number, Shard { layout, .. }) in shards.iter().enumerate() {
+        for (number, seal @ DeviceSeal { layout, .. }) in seals.iter().enumerate() {
             let mut tiles =
                 BTreeSet::from_iter(changed.into_iter().flat_map(|all| all[number].clone()));
-            for span in &layout.spans {
-                let (key, len) = (key(layout.device, &span.addresses), span.addresses.len());
-                let place = old.get(&key).copied().unwrap_or_else(|| {
+            for (span, &id) in layout.spans.iter().zip(&seal.span_ids) {
+                let len = span.addresses.len();
+                let place = old.get(&id).copied().unwrap_or_else(|| {
                     tiles.extend(span.first_tile..span.first_tile + len.div_ceil(TILE_BYTES));
                     stored.end += len;
                     stored.end - len
                 });
-                stored.places.insert(key, place);
+                stored.places.insert(id, place);
             }
             for tiles in batches(layout, tiles.into_iter()) {
                 let mut bytes = buffer(layout, &tiles);
-                // SAFETY: the batch lies in a span, and whoever uses a shard vouches for those.
+                // SAFETY: the batch lies in a span, and whoever calls the seal vouches for those.
                 unsafe {
                     memory::read_now(layout.device, addresses(layout, &tiles).start, &mut bytes)?
                 };
                 waiting += bytes.len();
-                let mut written = write_at(&stored.file, stored.place(layout, &tiles), &bytes);
+                let mut written = write_at(&stored.file, stored.place(seal, &tiles), &bytes);
                 if waiting >= FLUSH_BYTES {
                     (written, waiting) = (written.and_then(|()| flush(&stored.file)), 0);
                 }
@@ -117,10 +118,10 @@ impl OwnCopy {
         Ok(())
     }
 
-    pub fn read(&self, layout: &Layout, tiles: Range<usize>, bytes: &mut [u8]) -> Result<()> {
+    pub fn read(&self, seal: &DeviceSeal, tiles: Range<usize>, bytes: &mut [u8]) -> Result<()> {
         let gone = || Error::file(&self.folder, "the copy could not be written there");
         let stored = self.stored.as_ref().ok_or_else(gone)?;
-        read_at(&stored.file, stored.place(layout, &tiles), bytes)
+        read_at(&stored.file, stored.place(seal, &tiles), bytes)
             .map_err(|error| Error::file(&self.folder, error))
     }
 

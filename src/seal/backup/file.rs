@@ -14,7 +14,7 @@ use crate::config::{Config, Loader};
 use crate::error::{Error, Result};
 use crate::log::Line;
 use crate::region::Region;
-use crate::seal::shard::Shard;
+use crate::seal::device::DeviceSeal;
 use crate::support::text::{counted, first_few, printable};
 
 pub(super) struct Source {
@@ -64,17 +64,17 @@ impl Source {
     /// that too, if any of those should be in a checkpoint.
     pub fn follow(
         &mut self,
-        shards: &[Shard],
+        seals: &[DeviceSeal],
         changed: Option<Changed<'_>>,
         config: &Config,
         lines: &mut Vec<Line>,
     ) -> Result<Option<String>> {
         let (mut renamed, mut missing) = (self.renamed.clone(), self.missing.clone());
-        let regions = || shards.iter().flat_map(|shard| &shard.layout.regions);
+        let regions = || seals.iter().flat_map(|seal| &seal.layout.regions);
         let names: HashSet<_> = regions().map(Region::name).collect();
         missing.retain(|name| changed.is_some() && names.contains(name.as_str()));
         let mut due = Vec::new();
-        for (number, Shard { layout, .. }) in shards.iter().enumerate() {
+        for (number, DeviceSeal { layout, .. }) in seals.iter().enumerate() {
             let mut groups: BTreeSet<usize> = match changed {
                 Some(changed) => {
                     changed.tiles[number].iter().map(|&t| layout.tile(t).0.group).collect()
@@ -91,10 +91,10 @@ impl Source {
             due.push(groups);
         }
         let open = due.iter().any(|groups| !groups.is_empty()).then(|| self.open()).transpose()?;
-        for (open, (shard, groups)) in open.iter().cycle().zip(shards.iter().zip(due)) {
-            let layout = &shard.layout;
+        for (open, (seal, groups)) in open.iter().cycle().zip(seals.iter().zip(due)) {
+            let layout = &seal.layout;
             for group in groups {
-                let (found, is_whole) = open.search(shard, group, config)?;
+                let (found, is_whole) = open.search(seal, group, config)?;
                 for region in layout.regions_of(group) {
                     if is_whole {
                         missing.remove(&region.name);
@@ -167,16 +167,16 @@ impl Open<'_> {
     /// How many of these tiles the pairs supply.
     fn score(
         &self,
-        shard: &Shard,
+        seal: &DeviceSeal,
         tiles: impl Iterator<Item = usize>,
         pairs: &[Pair<'_>],
         config: &Config,
     ) -> Result<usize> {
         let mut count = 0;
-        for tiles in batches(&shard.layout, tiles) {
-            let mut bytes = buffer(&shard.layout, &tiles);
-            self.fill(pairs, addresses(&shard.layout, &tiles), &mut bytes)?;
-            count += confirm(shard, tiles, &bytes, config)?.len();
+        for tiles in batches(&seal.layout, tiles) {
+            let mut bytes = buffer(&seal.layout, &tiles);
+            self.fill(pairs, addresses(&seal.layout, &tiles), &mut bytes)?;
+            count += confirm(seal, tiles, &bytes, config)?.len();
         }
         Ok(count)
     }
@@ -184,16 +184,16 @@ impl Open<'_> {
     /// The tensors that supply most of a group, and whether that is all of it.
     fn search<'a>(
         &'a self,
-        shard: &'a Shard,
+        seal: &'a DeviceSeal,
         group: usize,
         config: &Config,
     ) -> Result<(Vec<Pair<'a>>, bool)> {
-        let layout = &shard.layout;
+        let layout = &seal.layout;
         let (tiles, regions) = (|| layout.tiles_of(group), layout.regions_of(group));
         let (all, mut best) = (tiles().count(), (0, Vec::new()));
         let known: Vec<_> = regions.clone().filter_map(|region| self.behind(region)).collect();
         if !known.is_empty() {
-            best = (self.score(shard, tiles(), &known, config)?, known);
+            best = (self.score(seal, tiles(), &known, config)?, known);
         }
         let largest = regions.max_by_key(|region| region.count());
         for (region, tensor) in
@@ -203,8 +203,8 @@ impl Open<'_> {
                 break;
             }
             let (pair, probe) = ([(region, tensor)], tiles().skip(all / 2).take(1));
-            if tensor.fits(region) && self.score(shard, probe, &pair, config)? > 0 {
-                let score = self.score(shard, tiles(), &pair, config)?;
+            if tensor.fits(region) && self.score(seal, probe, &pair, config)? > 0 {
+                let score = self.score(seal, tiles(), &pair, config)?;
                 if score > best.0 {
                     best = (score, pair.into());
                 }

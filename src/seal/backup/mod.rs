@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use self::copy::OwnCopy;
 use self::file::Source;
-use super::shard::Shard;
+use super::device::DeviceSeal;
 use crate::backend::{Change, Findings, Layout, Lost, memory, ranges};
 use crate::code::{Keys, TILE_BYTES};
 use crate::config::{self, Config};
@@ -32,7 +32,7 @@ pub(super) struct Backup {
     failed_at: Option<Instant>,
 }
 
-/// The tiles that were sealed anew in each shard.
+/// The tiles that were sealed anew on each device.
 #[derive(Clone, Copy)]
 pub(super) struct Changed<'a> {
     pub tiles: &'a [Vec<usize>],
@@ -61,15 +61,16 @@ impl Backup {
     /// Takes note of a new seal. Without `changed`, all of it is new.
     pub fn follow(
         &mut self,
-        shards: &[Shard],
+        seals: &[DeviceSeal],
         changed: Option<Changed<'_>>,
         config: &Config,
         lines: &mut Vec<Line>,
     ) -> Result<()> {
         let followed = match &mut self.kind {
-            Kind::Checkpoint(source) => source.follow(shards, changed, config, lines),
+            Kind::Checkpoint(_) if config.lazy_backup => return Ok(()),
+            Kind::Checkpoint(source) => source.follow(seals, changed, config, lines),
             Kind::Copy(copy) => {
-                copy.follow(shards, changed.map(|changed| changed.tiles), lines).map(|()| None)
+                copy.follow(seals, changed.map(|changed| changed.tiles), lines).map(|()| None)
             }
         };
         self.problem = followed.as_ref().map_or_else(|error| Some(error.to_string()), Clone::clone);
@@ -84,11 +85,11 @@ impl Backup {
     /// Restores what it can of `findings.lost`, and takes that out of it. Returns false if nothing.
     pub fn heal(
         &mut self,
-        shard: &mut Shard,
+        seal: &mut DeviceSeal,
         findings: &mut Findings,
         config: &Config,
     ) -> Result<bool> {
-        let layout = shard.layout.clone();
+        let layout = seal.layout.clone();
         let lost = findings.lost.range(..layout.tiles).map(|(&tile, _)| tile);
         let lost: Vec<usize> = lost.filter(|&tile| layout.tile(tile).0.writable).collect();
         if lost.is_empty() {
@@ -103,7 +104,7 @@ impl Backup {
                     problem.get_or_insert(error);
                     continue;
                 }
-                let confirmed = confirm(shard, tiles.clone(), &bytes, config)?;
+                let confirmed = confirm(seal, tiles.clone(), &bytes, config)?;
                 if confirmed.len() < tiles.len() {
                     problem.get_or_insert(Error::file(path, "it holds other values there"));
                 }
@@ -128,14 +129,14 @@ impl Backup {
                 Err(error) => problem = Some(error),
             },
             Kind::Copy(copy) => {
-                restore(&|tiles, bytes| copy.read(&layout, tiles, bytes), &copy.folder)?;
+                restore(&|tiles, bytes| copy.read(seal, tiles, bytes), &copy.folder)?;
                 copy.drop_from_memory();
             }
         }
         // A scan has the last word, and mends their check data.
         findings.lost.retain(|tile, _| healed.binary_search(tile).is_err());
         for tiles in ranges(healed.iter().copied()) {
-            shard.backend.scan(tiles, true, &Lost::new(), findings)?;
+            seal.backend.scan(tiles, true, &Lost::new(), findings)?;
         }
         if problem.is_some() || self.failed_at.is_some() {
             self.problem = problem.as_ref().map(Error::to_string);
@@ -174,13 +175,13 @@ fn buffer(layout: &Layout, tiles: &Range<usize>) -> Vec<u8> {
 
 /// The tiles of a batch for which `bytes` are what was sealed.
 fn confirm(
-    shard: &Shard,
+    seal: &DeviceSeal,
     tiles: Range<usize>,
     bytes: &[u8],
     config: &Config,
 ) -> Result<Vec<usize>> {
-    let check_data = shard.check_data(config);
-    let keys = Keys::new(check_data.seed()?.ok_or_else(|| shard.layout.tables_lost())?);
+    let check_data = seal.check_data(config);
+    let keys = Keys::new(check_data.seed()?.ok_or_else(|| seal.layout.tables_lost())?);
     let (codes, parts) =
         (check_data.codes(tiles.clone())?, Vec::from_iter(bytes.chunks(TILE_BYTES)));
     let first = tiles.start;
@@ -194,7 +195,7 @@ fn write(layout: &Layout, tile: usize, bytes: &[u8], findings: &mut Findings) ->
     let (at, start) = (layout.tile(tile).0, layout.tile(tile).1.start);
     let span = layout.spans.partition_point(|span| span.first_tile < at.first_tile);
     let (width, mut found) = (layout.groups[at.group].dtype.size(), vec![0; bytes.len()]);
-    // SAFETY: the bytes lie in one writable span, and whoever uses a shard vouches for those.
+    // SAFETY: the bytes lie in one writable span, and whoever calls the seal vouches for those.
     unsafe {
         memory::read_now(layout.device, start, &mut found)?;
         memory::write_now(layout.device, start, bytes)?;

@@ -34,14 +34,12 @@ fn during_captures<T: Send>(
 fn the_scrubber_finds_and_repairs() {
     let Some((target, gpu)) = own_device() else { return };
     let (model, config) = (Model::f32(target, &[1000]), Config::default().scrub_rate(1e9));
-    // SAFETY: the model outlives the guard.
-    let guard =
-        unsafe { internals::guard_without_scrubber(model.regions.clone(), config) }.unwrap();
+    let guard = model.guard(internals::scrubbed_by_hand(config));
     let _graph = capture(&guard, gpu.stream());
     let scrub = |()| {
-        assert!(internals::scrub_step(&guard).damaged);
-        internals::scrub_repair(&guard);
-        assert!(!internals::scrub_step(&guard).damaged);
+        assert_eq!(internals::scrub(&guard), internals::GRACE);
+        internals::scrub(&guard);
+        assert_ne!(internals::scrub(&guard), internals::GRACE);
     };
     during_captures((target, gpu), || model.memory.write(0, &[0; 400]), scrub);
     assert!(model.is_intact() && guard.stats().repaired == 400);

@@ -35,7 +35,7 @@ fn named(prefix: &str, tensors: &mut [Vec<f32>]) -> Vec<Region> {
 fn check(folder: &Folder, regions: Vec<Region>) -> Result<(usize, String), Error> {
     let warnings = Arc::new(Mutex::new(String::new()));
     let log = warnings.clone();
-    let config = internals::with_log(Config::default(), move |line| {
+    let config = Config::default().on_line(move |line| {
         if line.kind == "seal" {
             log.lock().unwrap().push_str(&line.text);
         }

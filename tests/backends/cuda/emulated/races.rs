@@ -135,16 +135,13 @@ fn a_look_takes_nothing_from_the_scans_beside_it() {
     let Some((target, gpu, double)) = interleaving_double() else { return };
     let model = Model::f32(target, &[1000]);
     let config = Config::default().scrub_rate(1e9);
-    // SAFETY: the model outlives the guard.
-    let guard =
-        unsafe { bitmend::internals::guard_without_scrubber(model.regions.clone(), config) };
-    let guard = guard.unwrap();
+    let guard = model.guard(bitmend::internals::scrubbed_by_hand(config));
     let client = Client::new(&model, &guard, gpu.stream(), true);
     for seed in 1..=SEEDS / 3 {
         model.memory.flip(seed as usize);
         double.interleave(gpu.ordinal, seed);
         let verdict = client.start();
-        bitmend::internals::scrub_step(&guard);
+        bitmend::internals::scrub(&guard);
         let report = verdict().unwrap();
         double.interleave(gpu.ordinal, 0);
         assert_eq!((report.repaired, report.events.len()), (1, 1), "seed {seed}");

@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::{Duration, Instant, SystemTime};
 
-use crate::error::Error;
 use crate::log::Line;
 use crate::report::{Damage, Event, Report, Tier, list_damage};
 use crate::support::text::{counted, printable};
@@ -20,23 +19,23 @@ const BURST: u32 = 10;
 const LINE_PERIOD: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub(super) struct Journal {
+pub(super) struct Log {
     pub history: VecDeque<(SystemTime, Event)>,
     /// Hashes of the elements repaired lately, and of those before them.
     repaired: [HashSet<u64>; 2],
     /// The damage that was last logged, which every forward finds again.
     standing: Vec<Damage>,
     /// Each kind has a limit of its own, so that a flood of repairs hides nothing worse.
-    repairs: Limit,
-    recurrences: Limit,
-    failures: Limit,
-    others: BTreeMap<&'static str, Limit>,
+    limits: BTreeMap<&'static str, Limit>,
 }
 
-impl Journal {
+impl Log {
     /// Takes in the report of a scan that was allowed to repair, marks its recurring events, and
     /// returns what is to be logged.
-    pub fn note(&mut self, report: &mut Report) -> Vec<Line> {
+    pub fn note(&mut self, report: &mut Report, advice: &str) -> Vec<Line> {
+        if report.clean {
+            return Vec::new();
+        }
         // All are looked up first: a large fault would push its own last visit out of memory.
         for event in &mut report.events {
             event.recurring = self.repaired.iter().any(|set| set.contains(&place(event)));
@@ -52,12 +51,12 @@ impl Journal {
         self.history.drain(..(self.history.len() + latest.len()).saturating_sub(HISTORY));
         self.history.extend(latest.iter().map(|event| (SystemTime::now(), event.clone())));
 
-        let (now, mut lines) = (Instant::now(), Vec::new());
+        let mut lines = Vec::new();
         if !report.events.is_empty() || report.check_data > 0 {
-            lines.extend(self.repairs.pass(now, "repair", || repairs(report)));
+            lines.extend(self.pass("repair", || repairs(report)));
         }
         if let Some(event) = report.events.iter().find(|event| event.recurring) {
-            lines.extend(self.recurrences.pass(now, "recurring", || {
+            lines.extend(self.pass("recurring", || {
                 format!(
                     "recurring fault: {} failed again after its repair; this is likely to be a \
                      defect, so retire that memory",
@@ -66,26 +65,25 @@ impl Journal {
             }));
         }
         if !report.damaged.is_empty() && report.damaged != self.standing {
-            lines.extend(self.failures.pass(now, "unrecoverable", || {
-                format!("cannot repair {}; reload the weights", list_damage(&report.damaged))
+            lines.extend(self.pass("unrecoverable", || {
+                format!("cannot repair {}; {advice}", list_damage(&report.damaged))
             }));
         }
         self.standing.clone_from(&report.damaged);
         lines
     }
 
-    /// The line for a scan that could not be made.
-    pub fn fail(&mut self, error: &Error) -> Option<Line> {
-        self.failures.pass(Instant::now(), "unrecoverable", || format!("cannot scan: {error}"))
-    }
-
     /// Any other line, unless its kind has come too often.
     pub fn admit(&mut self, Line { kind, text }: Line) -> Option<Line> {
-        self.others.entry(kind).or_default().pass(Instant::now(), kind, || text)
+        self.pass(kind, || text)
     }
 
-    /// The weights are new, so any damage is news.
-    pub fn resealed(&mut self) {
+    fn pass(&mut self, kind: &'static str, text: impl FnOnce() -> String) -> Option<Line> {
+        self.limits.entry(kind).or_default().pass(Instant::now(), kind, text)
+    }
+
+    /// The weights are new, so any damage is logged again.
+    pub fn forget_standing_damage(&mut self) {
         self.standing.clear();
     }
 }

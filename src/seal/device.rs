@@ -1,7 +1,8 @@
 //! The part of a seal that concerns one device: its check data, and what the host knows besides.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::damage::Taint;
 use super::sample::{self, Sample};
@@ -16,14 +17,14 @@ use crate::stats::{Bounds, Float, Summary};
 /// a recorded write changed them.
 const CHECKSUM_BYTES: usize = 256 << 10;
 
-pub(crate) struct Shard {
+pub(crate) struct DeviceSeal {
     pub layout: Arc<Layout>,
     pub backend: Box<dyn Backend>,
     /// One for each group of floats.
     summaries: Vec<Option<Summary>>,
     /// A hash of the bounds that `summaries` gave when they were fresh.
     bounds_hash: u64,
-    /// One for each group, if the guard tells updates from faults.
+    /// One for each group.
     pub(super) samples: Vec<Sample>,
     checksums: BTreeMap<usize, u32>,
     /// Why groups looked flipped when they were sealed.
@@ -34,21 +35,29 @@ pub(crate) struct Shard {
     pub(super) tainted: BTreeMap<usize, Taint>,
     /// The parity was computed over tiles that were not as sealed.
     pub(super) stale_parity: bool,
+    /// For each span, a number that it keeps for as long as it keeps its check data.
+    pub(super) span_ids: Vec<u64>,
+    /// The tiles that scans had to leave damaged.
+    pub(super) given_up: Lost,
+    /// The tiles of weights that the parity last took on, whatever became of them.
+    pub(super) last_lost: Vec<usize>,
+    /// The share of the tiles that is scanned next.
+    pub(super) next_share: usize,
+    /// The last scan found damage. Faults come in bursts, so the next one covers every tile.
+    pub(super) was_dirty: bool,
+    /// A GPU holds changes that may be an update, so its next scan must write nothing.
+    pub(super) check_before_repair: bool,
 }
 
-impl Shard {
-    /// Opens the back end. Groups that lie just where one of `old` did inherit all from it, and so do
-    /// the tensors in `copied`, which have been moved byte for byte.
+impl DeviceSeal {
+    /// Opens the back end. A group inherits all from the group of `old` that lay just where it does,
+    /// or else from its namesake if that had the same layout.
     ///
     /// # Safety
     ///
     /// As for [`backend::open`].
-    pub(super) unsafe fn open(
-        layout: Layout,
-        config: &Config,
-        old: Option<&Self>,
-        copied: &[String],
-    ) -> Result<Self> {
+    pub(super) unsafe fn open(layout: Layout, config: &Config, old: Option<&Self>) -> Result<Self> {
+        static SPANS: AtomicU64 = AtomicU64::new(0);
         let old = old.filter(|old| old.bounds(config.threshold).is_ok());
         let old_seed = old.map(|old| old.check_data(config).seed()).transpose()?.flatten();
         let seed = match old_seed.or(config.seed) {
@@ -57,62 +66,63 @@ impl Shard {
                 .map_err(|e| Error::Device(format!("no randomness for the keys: {e}")))?,
         };
         let (groups, layout) = (layout.groups.len(), Arc::new(layout));
-        let mut shard = Self {
+        let Config { policy, engine, threads, .. } = *config;
+        let mut seal = Self {
             // SAFETY: passed on from the caller.
-            backend: unsafe {
-                backend::open(layout.clone(), config.policy, seed, config.engine, None)?
-            },
+            backend: unsafe { backend::open(layout.clone(), policy, seed, engine, threads)? },
+            span_ids: layout.spans.iter().map(|_| SPANS.fetch_add(1, Relaxed)).collect(),
             layout,
             summaries: vec![None; groups],
             bounds_hash: 0,
-            samples: vec![Sample::default(); if config.sees_updates { groups } else { 0 }],
+            samples: vec![Sample::default(); groups],
             checksums: BTreeMap::new(),
             suspects: BTreeMap::new(),
             unsealed: (0..groups).collect(),
             tainted: BTreeMap::new(),
             stale_parity: false,
+            given_up: Lost::new(),
+            last_lost: Vec::new(),
+            next_share: 0,
+            was_dirty: false,
+            check_before_repair: false,
         };
         if let Some(old) = old.filter(|_| old_seed.is_some()) {
-            shard.inherit(old, copied, seed, config)?;
+            seal.inherit(old, seed, config)?;
         }
-        Ok(shard)
+        Ok(seal)
     }
 
-    fn inherit(&mut self, old: &Self, copied: &[String], seed: u64, config: &Config) -> Result<()> {
+    fn inherit(&mut self, old: &Self, seed: u64, config: &Config) -> Result<()> {
         let (layout, before) = (self.layout.clone(), &old.layout);
-        let mut spans = Vec::new();
+        let shape = |layout: &Layout, group: usize| {
+            let spans = layout.groups[group].spans.iter().map(|&s| &layout.spans[s].addresses);
+            let spans = spans.map(|at| (at.start - layout.start_of(group), at.len()));
+            (layout.groups[group].dtype, spans.collect::<Vec<_>>())
+        };
+        let all = || 0..before.groups.len();
+        let by_place: HashMap<_, _> = all().map(|group| (before.start_of(group), group)).collect();
+        let named = |group| before.regions_of(group).map(move |r| (r.name(), (r, group)));
+        let by_name: HashMap<_, _> = all().flat_map(named).collect();
+        let (mut spans, mut taken) = (Vec::new(), BTreeSet::new());
         for (group, now) in layout.groups.iter().enumerate() {
-            let start = layout.spans[now.spans[0]].addresses.start;
             let first = &layout.regions[now.regions[0]];
-            let (origin, shift) = if copied.contains(&first.name) {
-                let Some(&origin) = before.groups_of(|name| name == first.name).first() else {
-                    continue;
-                };
-                if !before.regions_of(origin).any(|old| old.has_layout_of(first)) {
-                    continue;
+            let namesake = by_name.get(first.name()).filter(|(old, _)| old.has_layout_of(first));
+            let origins = [by_place.get(&layout.start_of(group)), namesake.map(|(_, group)| group)];
+            let fits = |origin: &&usize| shape(before, **origin) == shape(&layout, group);
+            let Some(&origin) = origins.into_iter().flatten().find(fits) else { continue };
+            // Tensors that were tied may have come apart, and then only the first is the old span.
+            let is_first = taken.insert(origin);
+            for (&from, &to) in before.groups[origin].spans.iter().zip(&now.spans) {
+                spans.push((from, to));
+                if is_first {
+                    self.span_ids[to] = old.span_ids[from];
                 }
-                let old_start = before.spans[before.groups[origin].spans[0]].addresses.start;
-                (origin, old_start.wrapping_sub(start))
-            } else {
-                let found = before.spans.binary_search_by_key(&start, |span| span.addresses.start);
-                let Ok(span) = found else { continue };
-                (before.spans[span].group, 0)
-            };
-            let then = &before.groups[origin];
-            let places = now.spans.iter().map(|&span| &layout.spans[span].addresses);
-            let places = places.map(|at| at.start.wrapping_add(shift)..at.end.wrapping_add(shift));
-            if now.dtype == then.dtype
-                && places.eq(then.spans.iter().map(|&span| before.spans[span].addresses.clone()))
-            {
-                spans.extend(then.spans.iter().copied().zip(now.spans.iter().copied()));
-                self.unsealed.remove(&group);
-                self.summaries[group] = old.summaries[origin];
-                if let Some(sample) = self.samples.get_mut(group) {
-                    *sample = old.samples[origin];
-                }
-                self.checksums.extend(old.checksums.get(&origin).map(|&sum| (group, sum)));
-                self.suspects.extend(old.suspects.get(&origin).map(|why| (group, why.clone())));
             }
+            self.unsealed.remove(&group);
+            (self.summaries[group], self.samples[group]) =
+                (old.summaries[origin], old.samples[origin]);
+            self.checksums.extend(old.checksums.get(&origin).map(|&sum| (group, sum)));
+            self.suspects.extend(old.suspects.get(&origin).map(|why| (group, why.clone())));
         }
         if config.policy == Policy::Exact {
             self.check_data(config).inherit(&old.check_data(config), &Keys::new(seed), &spans)?;
@@ -135,25 +145,55 @@ impl Shard {
         if config.policy == Policy::Exact {
             self.backend.seal(&ranges(tiles))?;
         }
-        if config.sees_updates {
-            for (&group, sample) in groups.iter().zip(sample::take(self, groups, &[])?) {
-                self.samples[group] = sample;
-            }
-        }
-        for &group in groups {
-            if config.sees_updates && config.policy == Policy::ZScore {
+        for (&group, sample) in groups.iter().zip(sample::take(self, groups, &[])?) {
+            self.samples[group] = sample;
+            if config.policy == Policy::ZScore {
                 let checksum = self.checksum(group)?;
                 self.checksums.extend(checksum.map(|checksum| (group, checksum)));
             }
+        }
+        self.unsealed.clear();
+        Ok(())
+    }
+
+    /// Notes which of these groups look flipped already.
+    pub(super) fn find_suspects(&mut self, groups: &[usize], config: &Config) -> Result<()> {
+        for &group in groups {
             // Known damage needs no suspicion.
-            let tainted = self.layout.tiles_of(group).any(|tile| self.tainted.contains_key(&tile));
-            match if tainted { None } else { self.suspicion(group, config.threshold)? } {
+            let is_known = self.is_tainted(group) || self.is_skipped(group);
+            match if is_known { None } else { self.suspicion(group, config.threshold)? } {
                 Some(reason) => self.suspects.insert(group, reason),
                 None => self.suspects.remove(&group),
             };
         }
-        self.unsealed.clear();
         Ok(())
+    }
+
+    pub(super) fn is_tainted(&self, group: usize) -> bool {
+        !self.tainted.is_empty()
+            && self.layout.tiles_of(group).any(|tile| self.tainted.contains_key(&tile))
+    }
+
+    pub(super) fn is_skipped(&self, group: usize) -> bool {
+        self.layout.spans[self.layout.groups[group].spans[0]].skipped
+    }
+
+    /// The dirty tiles of weights that are not the very ones given up before, group by group.
+    pub(super) fn newly_dirty(&self, dirty: &Lost) -> BTreeMap<usize, Lost> {
+        let mut groups = BTreeMap::<_, Lost>::new();
+        for (&tile, &digest) in dirty.range(..self.layout.tiles) {
+            if self.given_up.get(&tile) != Some(&digest) {
+                groups.entry(self.layout.tile(tile).0.group).or_default().insert(tile, digest);
+            }
+        }
+        groups
+    }
+
+    /// How one tile differs from its seal; `None` if that is more than the code can tell.
+    pub(super) fn differences(&mut self, tile: usize) -> Result<Option<Vec<Change>>> {
+        let mut seen = Findings::default();
+        self.backend.mend(&Lost::from([(tile, 0)]), false, &Lost::new(), &mut seen)?;
+        Ok((!seen.lost.contains_key(&tile)).then_some(seen.changes))
     }
 
     fn set_bounds(&mut self, config: &Config) -> Result<()> {
@@ -186,7 +226,7 @@ impl Shard {
     pub(super) fn read(&self, tile: usize) -> Result<Vec<u8>> {
         let addresses = self.layout.tile(tile).1;
         let mut bytes = vec![0; addresses.len()];
-        // SAFETY: whoever uses a shard vouches for its layout.
+        // SAFETY: whoever calls the seal vouches for its layout.
         unsafe { memory::read_now(self.layout.device, addresses.start, &mut bytes)? };
         Ok(bytes)
     }
@@ -209,7 +249,7 @@ impl Shard {
     }
 
     /// The sealed statistics of a group of floats.
-    pub fn summary(&self, group: usize) -> Option<(Float, Summary)> {
+    pub(super) fn summary(&self, group: usize) -> Option<(Float, Summary)> {
         Float::of(self.layout.groups[group].dtype).zip(self.summaries[group])
     }
 
@@ -220,7 +260,7 @@ impl Shard {
 
     /// The sealed bounds of each group. They decide what is written, and the statistics behind
     /// them lie outside the guarded tables, so a flip there has to end in an error.
-    pub fn bounds(&self, threshold: f64) -> Result<Vec<Option<Bounds>>> {
+    pub(super) fn bounds(&self, threshold: f64) -> Result<Vec<Option<Bounds>>> {
         let bounds = self.derive_bounds(threshold);
         if hash(&bounds) == self.bounds_hash { Ok(bounds) } else { Err(self.layout.tables_lost()) }
     }

@@ -1,0 +1,238 @@
+//! Fault or update. A change is an update if something recorded it, and a fault otherwise, whatever
+//! it looks like. These are the two exceptions, and they are pure functions of the facts.
+
+use std::time::Duration;
+
+use super::listing::ChangeKind;
+use crate::dtype::DType;
+use crate::seal::values::{self, is_certain_flip, is_flip};
+use crate::seal::{Difference, Sampled, TensorChange};
+use crate::stats::Float;
+
+/// No page or row of memory is larger, so no fault replaces such a tensor and nothing else.
+const LARGE_BYTES: usize = 64 << 10;
+
+/// Whether a recorded change is an update. It is none if no byte differs. Nor is it if it only flips
+/// single bits, and came through an alias, as when somebody tries the guard, or along with a move.
+pub(super) fn is_update(kind: ChangeKind, difference: &Difference) -> bool {
+    let is_plain_write = !kind.may_hide_flips();
+    match difference {
+        Difference::None => false,
+        Difference::Unseen => is_plain_write,
+        Difference::Elements(all) => is_plain_write || !all.iter().all(|&(a, b)| is_flip(a, b)),
+        Difference::Many => true,
+    }
+}
+
+/// The tensors that make up an update that nothing recorded; none if the changes are faults.
+///
+/// Collectives, NumPy and other processes rewrite whole tensors. Pages and rows cut through them.
+pub(super) fn unrecorded_update(changes: &[TensorChange]) -> Vec<String> {
+    let shapes = || changes.iter().map(|change| (change, shape(change)));
+    let has_large = shapes().any(|(c, shape)| shape == Shape::Rewritten && c.bytes > LARGE_BYTES);
+    let is_all_whole = shapes().all(|(_, shape)| matches!(shape, Shape::Rewritten | Shape::Flips));
+    let meant = shapes().filter(|(_, shape)| matches!(shape, Shape::Rewritten | Shape::Other));
+    meant.filter(|_| has_large || is_all_whole).flat_map(|(c, _)| c.names.clone()).collect()
+}
+
+/// True for new weights in all or a part of a tensor, which a slow write may have left.
+pub(super) fn may_be_a_write(change: &TensorChange) -> bool {
+    match shape(change) {
+        Shape::Rewritten => true,
+        Shape::Other => change.sample.iter().any(Sampled::is_written),
+        Shape::Flips | Shape::Garbage | Shape::Fill => false,
+    }
+}
+
+/// How long a change has to stand still before it is not a write that is still under way. An engine
+/// records a write only when it is complete, so with `will_be_recorded` even a small one may be.
+pub(super) fn settle_delay(change: &TensorChange, will_be_recorded: bool) -> Duration {
+    let is_certain = |&(a, b): &(u64, u64)| is_certain_flip(change.dtype, a, b);
+    Duration::from_millis(match (shape(change), &change.difference) {
+        (Shape::Garbage, _) => 0,
+        (Shape::Rewritten, _) => 25,
+        (Shape::Other, Difference::Many) if may_be_a_write(change) => 250,
+        _ if !will_be_recorded => 0,
+        (Shape::Flips, Difference::Elements(all)) if all.iter().all(is_certain) => 0,
+        (Shape::Flips, _) => 2,
+        _ => 25,
+    })
+}
+
+/// What has become of one tensor.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Shape {
+    /// Single bits, here and there.
+    Flips,
+    /// Values that no model holds, or changes in one lane of each word, as from a dead chip.
+    Garbage,
+    /// A part holds one value, over and over.
+    Fill,
+    /// It is new from end to end, with values in scale.
+    Rewritten,
+    Other,
+}
+
+pub(super) fn shape(change: &TensorChange) -> Shape {
+    let TensorChange { dtype, sample, .. } = change;
+    let changed: Vec<_> = sample.iter().filter(|s| s.sealed != s.found).collect();
+    let written = changed.iter().filter(|s| s.is_written()).count();
+    let listed = match &change.difference {
+        Difference::Elements(all) => &all[..],
+        _ => &[],
+    };
+    // In 16 bits, a small update moves many values by one step.
+    let is_step = |a: u64, b: u64| matches!(dtype, DType::F16 | DType::BF16) && a ^ b <= 2;
+    if written == 0
+        && !listed.is_empty()
+        && listed.iter().all(|&(a, b)| is_flip(a, b) && !is_step(a, b))
+    {
+        return Shape::Flips;
+    }
+    let wild = changed.iter().filter(|s| !is_in_scale(change, s.found)).count();
+    let lanes = changed.iter().map(|s| (s.sealed ^ s.found).rotate_left(8 * s.lane as u32));
+    let lanes = lanes.fold(0, |all, bits| all | bits);
+    let is_one_lane = changed.len() >= 4 && (0..4).any(|n| lanes & !(0xffff << (16 * n)) == 0);
+    if 16 * wild > changed.len() || is_one_lane || listed.iter().any(|l| !is_in_scale(change, l.1))
+    {
+        return Shape::Garbage;
+    }
+    let is_one_value = sample.iter().all(|s| s.found == sample[0].found);
+    if (written >= 4 || changed.len() >= 16)
+        && change.dirty_share >= 0.9
+        && is_changed_throughout(sample)
+        && !is_one_value
+        && (dtype.size() > 1 || is_crowded(&change.byte_counts))
+    {
+        return Shape::Rewritten;
+    }
+    // A run may start or end inside an element.
+    let middle = changed.get(changed.len() / 2).map(|s| s.found);
+    let same = changed.iter().filter(|s| Some(s.found) == middle).count();
+    if same >= 2 && same + 2 >= changed.len() && !is_one_value { Shape::Fill } else { Shape::Other }
+}
+
+/// True if the changed elements are many, and leave no gap that chance would not.
+fn is_changed_throughout(sample: &[Sampled]) -> bool {
+    let changed = sample.iter().filter(|s| s.sealed != s.found).count();
+    let gaps = sample.split(|s| s.sealed != s.found);
+    let gap = gaps.map(<[Sampled]>::len).max().unwrap_or(0);
+    let odds_to_stay = 1.0 - (changed + 1) as f64 / (sample.len() - gap + 2) as f64;
+    5 * changed >= sample.len() && odds_to_stay.powi(gap as i32) > 1e-4
+}
+
+/// False for a value that no new version of this tensor holds, and that random bytes often give.
+fn is_in_scale(change: &TensorChange, bits: u64) -> bool {
+    let Some((float, sealed)) = Float::of(change.dtype).zip(change.sealed) else {
+        let (top, size) = (bits >> (6 * change.dtype.size()), change.dtype.size());
+        return size == 1 || top == 0 || top == (1 << (2 * size)) - 1;
+    };
+    // Trained models stay under 65,536, and 42% of random words do not. f16 ends there.
+    let (floor, growth) = if float == Float::F16 { (256.0, 16.0) } else { (65_536.0, 256.0) };
+    match float.value(bits).abs() {
+        value if value.is_nan() => sealed.nan > 0,
+        f64::INFINITY => sealed.positive_inf + sealed.negative_inf > 0,
+        value => value < (growth * values::largest(float, &sealed)).max(floor),
+    }
+}
+
+/// True if some bytes occur far more often than random ones do. Quantized weights crowd around zero,
+/// so equal pairs are about twice the 1 in 256.
+fn is_crowded(counts: &[usize]) -> bool {
+    let pairs = |count: &usize| (count * count.saturating_sub(1) / 2) as f64;
+    let by_chance = pairs(&counts.iter().sum()) / 256.0;
+    counts.iter().map(pairs).sum::<f64>() > by_chance * 1.1 + 6.0 * by_chance.sqrt() + 6.0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::code::mix;
+    use crate::stats::Summary;
+
+    type Edit = fn(usize, u32) -> u32;
+
+    fn weight(index: usize) -> u32 {
+        ((mix(index as u64 + 1) % 2000) as f32 / 1e4 - 0.1003).to_bits()
+    }
+
+    /// A tensor of f32 whose 32 sampled elements have been edited.
+    fn tensor(name: &str, bytes: usize, edit: Edit) -> TensorChange {
+        let sampled = |i| Sampled {
+            lane: 4 * i % 8,
+            sealed: weight(i).into(),
+            found: edit(i, weight(i)).into(),
+        };
+        let sample: Vec<_> = (0..32).map(sampled).collect();
+        let changed = sample.iter().filter(|s| s.sealed != s.found);
+        let listed: Vec<_> = changed.map(|s| (s.sealed, s.found)).collect();
+        TensorChange {
+            names: vec![name.into()],
+            dtype: DType::F32,
+            bytes,
+            sealed: Some(Summary { max: 0.1f32.to_bits().into(), ..Summary::default() }),
+            dirty_share: 1.0,
+            sample,
+            difference: if listed.len() < 3 {
+                Difference::Elements(listed)
+            } else {
+                Difference::Many
+            },
+            byte_counts: Vec::new(),
+            host_address: None,
+        }
+    }
+
+    #[test]
+    fn only_whole_tensors_are_updates() {
+        let new: Edit = |i, _| weight(i + 99);
+        let third: Edit = |i, w| if i % 3 == 0 { w + 3 } else { w };
+        let pruned: Edit = |i, w| if mix(i as u64).is_multiple_of(2) { 0 } else { w };
+        let cut: Edit = |i, w| if i < 24 { weight(i + 99) } else { w };
+        let flip: Edit = |i, w| w ^ u32::from(i == 5) << 30;
+        let noise: Edit = |i, _| mix(i as u64 + 7) as u32;
+        let lane: Edit = |i, w| if i % 2 == 0 { w ^ (mix(i as u64) as u32 & 0xff) } else { w };
+        let (zeros, wipe): (Edit, Edit) = (|_, _| 0, |i, w| if i < 12 { 0 } else { w });
+        let (large, small) = (|edit| tensor("L", 1 << 20, edit), |edit| tensor("s", 2048, edit));
+        let table = [
+            (vec![large(new)], "L"),
+            (vec![large(third)], "L"),
+            (vec![large(pruned)], "L"),
+            (vec![small(new)], "s"),
+            (vec![large(flip), small(new)], "s"),
+            (vec![large(new), small(flip)], "L"),
+            (vec![large(new), small(noise)], "L"),
+            (vec![large(new), small(wipe)], "L"),
+            (vec![large(new), small(cut)], "Ls"),
+            (vec![large(new), small(zeros)], "Ls"),
+            (vec![large(cut), small(new)], ""),
+            (vec![large(lane), small(new)], ""),
+            (vec![TensorChange { dirty_share: 0.5, ..large(new) }], ""),
+        ];
+        let faults = [cut, flip, noise, lane, zeros, wipe].map(|e| [large(e), small(e)]);
+        let faults = faults.into_iter().flatten().map(|change| (vec![change], ""));
+        for (row, (changes, wanted)) in table.into_iter().chain(faults).enumerate() {
+            assert_eq!(unrecorded_update(&changes).concat(), wanted, "row {row}");
+        }
+    }
+
+    #[test]
+    fn a_record_makes_an_update_unless_an_alias_or_a_move_only_flips_bits() {
+        let (flips, edit) = (vec![(0b101, 0b100), (0, 8)], vec![(0b101, 0b100), (0, 3)]);
+        let table = [
+            (Difference::None, false, false),
+            (Difference::Unseen, true, false),
+            (Difference::Elements(flips), true, false),
+            (Difference::Elements(edit), true, true),
+            (Difference::Many, true, true),
+        ];
+        for (difference, plain, through_alias) in table {
+            for kind in [ChangeKind::Written, ChangeKind::Stepped, ChangeKind::Replaced] {
+                assert_eq!(is_update(kind, &difference), plain, "{kind:?} {difference:?}");
+            }
+            for kind in [ChangeKind::WrittenThroughAlias, ChangeKind::Moved] {
+                assert_eq!(is_update(kind, &difference), through_alias, "{kind:?} {difference:?}");
+            }
+        }
+    }
+}

@@ -1,0 +1,296 @@
+//! What becomes of changes that nobody has declared: those that the engine has recorded, and those
+//! that a scan has taken for an update.
+
+use std::collections::{HashMap, HashSet};
+
+use super::adapter::OwnWrites;
+use super::attached::{Attached, Listed};
+use super::classify::{self, Shape};
+use super::gate::Access;
+use super::listing::{Change, ChangeKind, Listing, names};
+use super::state::WriteHistory;
+use crate::config::{OnUpdate, Policy};
+use crate::device::Stream;
+use crate::error::{Result, WeightsChanged};
+use crate::log::Line;
+use crate::seal::values::is_certain_flip;
+use crate::seal::{Claim, Difference, Writer};
+use crate::support::text::{and_more, printable};
+
+/// The circumstances of a call.
+#[derive(Clone, Copy)]
+pub(super) struct Context<'a> {
+    pub on_update: OnUpdate,
+    /// The streams of the caller's forward.
+    pub streams: &'a [Stream],
+    /// No other thread could have written to the weights when that forward began.
+    pub was_alone: bool,
+}
+
+impl Attached {
+    /// The context of a call that is no forward.
+    pub fn context(&self) -> Context<'static> {
+        Context { on_update: self.config.on_update, streams: &[], was_alone: true }
+    }
+
+    /// The quick test that there is nothing to follow.
+    pub fn is_settled(&self) -> Result<bool> {
+        let state = self.state.lock();
+        let is_agreed = state.unsealed.is_empty() && state.writes.foreign.is_none();
+        let listing = state.serving()?.clone();
+        drop(state);
+        Ok(is_agreed && listing.is_current())
+    }
+
+    /// [`Self::follow_records`] for a caller that does not have [`Access::Scan`] yet.
+    pub fn catch_up(&self, context: Context<'_>) -> Result<()> {
+        if self.is_settled()? {
+            return Ok(());
+        }
+        let _turn = self.gate.enter(Access::Scan)?;
+        self.follow_records(context)
+    }
+
+    /// Brings the seal up to date with the records, as far as the rules and `on_update` allow.
+    pub fn follow_records(&self, context: Context<'_>) -> Result<()> {
+        // Sealing one update may bring another to light.
+        while !self.is_settled()? && self.follow_once(context)? {}
+        self.state.lock().require_agreement()
+    }
+
+    /// Returns true if it has sealed something, and more is unsealed.
+    fn follow_once(&self, context: Context<'_>) -> Result<bool> {
+        let (before, refused) = (self.listing()?, names(&self.state.lock().unsealed));
+        let (is_running, mut now) = (self.gate.has_running_forward(), self.list()?);
+        let is_alone = context.was_alone && self.runtime.is_alone();
+        // A capture must not be waited for, and a forward's writes are on its own streams.
+        let is_capturing = !context.streams.is_empty()
+            && self.with_seal(|seal| seal.is_capturing(context.streams))?;
+        let streams = if is_running || is_capturing { context.streams } else { &[] };
+        let mut changes = self.keep_updates(&mut now, &before, streams)?;
+
+        let mut state = self.state.lock();
+        let foreign = changes.iter().position(|change| {
+            !is_running
+                || refused.contains(&change.name)
+                || !state.writes.may_be_own(change, is_alone, context.on_update)
+        });
+        changes.rotate_left(foreign.unwrap_or(0));
+        state.unsealed = foreign.map_or(Vec::new(), |_| changes.clone());
+        if foreign.is_some() {
+            state.note_fault();
+        }
+        drop(state);
+        match (foreign, context.on_update) {
+            _ if changes.is_empty() => return Ok(false),
+            (None, _) => {
+                self.seal_changes(&now, &changes, Writer::Forward, streams)?;
+                self.note_own_writes(&changes, is_alone);
+            }
+            (_, OnUpdate::Reseal) => self.seal_changes(&now, &changes, Writer::User, streams)?,
+            (_, OnUpdate::Repair) => return self.revert(&before, &changes).map(|()| false),
+            (_, OnUpdate::Error) => return Ok(false),
+        }
+        Ok(!self.state.lock().unsealed.is_empty())
+    }
+
+    /// Of the changes in `now` and those that are unsealed already, the ones that are updates. If
+    /// the model has kept its form, the seal follows it to its new places, and accepts no value.
+    pub fn keep_updates(
+        &self,
+        now: &mut Listed,
+        before: &Listing,
+        streams: &[Stream],
+    ) -> Result<Vec<Change>> {
+        let mut changes = now.changes.clone();
+        let has_moves = changes.iter().any(|change| !change.is_in_place);
+        if !has_moves {
+            self.set_listing(now.listing.clone());
+        } else if !changes.iter().any(|change| change.kind.is_structural())
+            && self.with_seal(|seal| Ok(seal.has_the_form_of(&now.regions)))?
+        {
+            self.give_up_faults_left_behind(before, &changes, &[Shape::Rewritten, Shape::Flips])?;
+            self.accept(now, &|_| Claim::Untouched, Writer::Forward, streams)?;
+            now.changes.iter_mut().for_each(|change| change.is_in_place = true);
+            changes.clone_from(&now.changes);
+        }
+        let mut fresh: HashMap<_, _> = names(&changes).into_iter().zip(0..).collect();
+        let (earlier, idle) = {
+            let state = self.state.lock();
+            (state.unsealed.clone(), state.writes.idle.clone())
+        };
+        for change in earlier.into_iter().filter(|change| !change.kind.is_structural()) {
+            match fresh.remove(&change.name).map(|index: usize| &mut changes[index]) {
+                Some(again) => {
+                    again.has_moved |= change.has_moved;
+                    again.kind = if again.kind.may_hide_flips() { change.kind } else { again.kind };
+                }
+                None => changes.push(Change { is_in_place: true, ..change }),
+            }
+        }
+        let in_place = changes.iter().filter(|change| change.is_in_place);
+        let in_place: HashSet<_> = in_place.map(|change| change.name.clone()).collect();
+        let differences =
+            self.with_seal(|seal| seal.compare(&|n| in_place.contains(n), streams))?;
+        let mut state = self.state.lock();
+        changes.retain(|change| {
+            let found = differences.get(&change.name).filter(|_| change.is_in_place);
+            let Some((dtype, difference)) = found else { return true };
+            if *difference == Difference::None && change.kind == ChangeKind::Written {
+                state.writes.idle.insert(change.name.clone());
+            }
+            // Where writes have changed nothing before, a flip has met one more of them.
+            let is_flipped = matches!(difference, Difference::Elements(all)
+                if idle.contains(&change.name) && all.iter().all(|&(a, b)| is_certain_flip(*dtype, a, b)));
+            !is_flipped && classify::is_update(change.kind, difference)
+        });
+        Ok(changes)
+    }
+
+    /// Tensors have left their memory unscanned, and may have taken faults along. So those count as
+    /// lost, unless they have one of these shapes.
+    fn give_up_faults_left_behind(
+        &self,
+        before: &Listing,
+        changes: &[Change],
+        spared: &[Shape],
+    ) -> Result<()> {
+        let may_be_copy = |change: &&Change| {
+            use ChangeKind::{Moved, Removed, Replaced};
+            !change.is_in_place && matches!(change.kind, Moved | Replaced | Removed)
+        };
+        let moved = names(changes.iter().filter(may_be_copy));
+        if moved.is_empty() || self.config.policy != Policy::Exact || !before.is_whole() {
+            return Ok(());
+        }
+        self.with_seal(|seal| {
+            let dirty = seal.find_in(&|name| moved.iter().any(|moved| moved == name))?;
+            let mut faults = seal.describe(&dirty)?;
+            faults.retain(|change| !spared.contains(&classify::shape(change)));
+            seal.give_up(&dirty, &Vec::from_iter(faults.into_iter().flat_map(|c| c.names)));
+            Ok(())
+        })
+    }
+
+    /// Seals the tensors that have changed, and goes on guarding the others.
+    fn seal_changes(
+        &self,
+        now: &Listed,
+        changes: &[Change],
+        writer: Writer,
+        streams: &[Stream],
+    ) -> Result<()> {
+        let before = self.listing()?;
+        // The parity can rebuild a tile only until it is computed again.
+        if before.is_whole() {
+            self.repair_others(names(changes))?;
+        }
+        self.give_up_faults_left_behind(&before, changes, &[Shape::Rewritten])?;
+        let written = changes.iter().filter(|change| change.kind != ChangeKind::Renamed);
+        let written: HashSet<_> = written.map(|change| change.name.as_str()).collect();
+        let claim =
+            |name: &str| if written.contains(name) { Claim::Written } else { Claim::Untouched };
+        let sealed: HashSet<_> = names(changes).into_iter().collect();
+        self.state.lock().unsealed.retain(|change| !sealed.contains(&change.name));
+        self.accept(now, &claim, writer, streams).map(drop)
+    }
+
+    fn note_own_writes(&self, changes: &[Change], is_alone: bool) {
+        let (mut state, mut first_seen) = (self.state.lock(), Vec::new());
+        let version = state.version;
+        state.writes.last = version;
+        for Change { name, own_writes, .. } in changes {
+            let WriteHistory { own, unconfirmed, .. } = &mut state.writes;
+            if own.contains(name) {
+                continue;
+            }
+            first_seen.extend((!unconfirmed.contains_key(name)).then(|| printable(name)));
+            if *own_writes == OwnWrites::Expected || is_alone {
+                unconfirmed.remove(name);
+                own.insert(name.clone());
+            } else {
+                unconfirmed.entry(name.clone()).or_insert((version, version)).1 = version;
+            }
+        }
+        // Whoever has asked for the check wants no mixture with another thread's write.
+        if self.config.recheck == Some(true)
+            && state.writes.unconfirmed.values().any(|v| v.0 == version)
+        {
+            state.note_fault();
+        }
+        drop(state);
+        if let Some((first, others)) = first_seen.split_first() {
+            let more = and_more(others.len());
+            let text =
+                format!("the model writes to {first}{more} in its forward; the guard follows that");
+            self.log(Line::new("own-write", text));
+        }
+    }
+
+    /// Points tensors back at the memory that they had `before`, and leaves the other changes for
+    /// the scan to undo. If the engine cannot, the changes stay unsealed.
+    fn revert(&self, before: &Listing, changes: &[Change]) -> Result<()> {
+        let moved: Vec<_> = changes.iter().filter(|change| change.has_moved).collect();
+        let Some((first, hold)) = moved.first().zip(before.hold.as_ref()) else {
+            self.state.lock().unsealed.clear();
+            return Ok(());
+        };
+        let freed = hold.freed();
+        if moved.iter().any(|change| change.kind.is_structural() || freed.contains(&change.name)) {
+            return Ok(());
+        }
+        for change in &moved {
+            if !hold.restore(&change.name)? {
+                return Ok(());
+            }
+        }
+        let now = self.list()?;
+        // The seal has followed a tensor that could not be put back then, and its old memory is gone.
+        let is_followed = |change: &&Change| {
+            change.is_in_place
+                && !now.changes.iter().any(|back| back.name == change.name && back.has_moved)
+        };
+        if !before.has_the_places_of(&now.listing) || moved.iter().any(is_followed) {
+            return Ok(());
+        }
+        self.accept(&now, &|_| Claim::Untouched, Writer::Forward, &[])?;
+        self.state.lock().unsealed.clear();
+        let (name, what) = (printable(&first.name), first.kind.text());
+        let text = format!("'{name}' {what}; on_update='repair' put the sealed values back");
+        self.log(Line::new("restored", text));
+        Ok(())
+    }
+}
+
+impl WriteHistory {
+    /// Whether a change that was made during a forward counts as that forward's, for now.
+    fn may_be_own(&self, change: &Change, is_alone: bool, on_update: OnUpdate) -> bool {
+        use ChangeKind::{Stepped, Unrecorded, Written, WrittenThroughAlias};
+        match change.own_writes {
+            _ if matches!(change.kind, Stepped | Unrecorded) => false,
+            OwnWrites::Never => false,
+            OwnWrites::Expected => true,
+            OwnWrites::Possible if is_alone || self.own.contains(&change.name) => true,
+            OwnWrites::Possible => match on_update {
+                OnUpdate::Error => {
+                    self.foreign.is_none() && matches!(change.kind, Written | WrittenThroughAlias)
+                }
+                OnUpdate::Reseal => true,
+                OnUpdate::Repair => false,
+            },
+        }
+    }
+
+    /// A forward that began at this version has ended. Of the writes that came before it, those that
+    /// it has made again are the forward's own, and any other was another thread's.
+    pub fn confirm(&mut self, began: u64, on_update: OnUpdate) {
+        self.unconfirmed.retain(|name, &mut (first, last)| {
+            if first <= began && (last > began || self.idle.contains(name)) {
+                self.own.insert(name.clone());
+            } else if first <= began && on_update == OnUpdate::Error {
+                self.foreign = Some(WeightsChanged::new(name, ChangeKind::Written.text()));
+            }
+            first > began
+        });
+    }
+}

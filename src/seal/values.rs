@@ -1,0 +1,80 @@
+//! What single values say about the way in which they came to be.
+
+use crate::dtype::DType;
+use crate::stats::{Float, Summary};
+
+/// The largest finite magnitude.
+pub(crate) fn largest(float: Float, summary: &Summary) -> f64 {
+    float.value(summary.min).abs().max(float.value(summary.max).abs())
+}
+
+/// True if two values differ in exactly one bit.
+pub(crate) fn is_flip(sealed: u64, found: u64) -> bool {
+    (sealed ^ found).is_power_of_two()
+}
+
+/// True for a change of one bit that scales a value by 65,536 or more, and does not give zero or
+/// −Inf, which programs write.
+pub(crate) fn is_gross_flip(dtype: DType, sealed: u64, found: u64) -> bool {
+    Float::of(dtype).is_some_and(|float| {
+        let high_exponent = float.mantissa_bits() + 4..float.bits() - 1;
+        is_flip(sealed, found)
+            && high_exponent.contains(&(sealed ^ found).trailing_zeros())
+            && float.magnitude(sealed) != 0
+            && float.magnitude(found) != 0
+            && found != float.sign() | float.infinity()
+    })
+}
+
+/// True for a change of one bit that no assignment would make by chance. Halving, negating and going
+/// from one round number to another may all change a single bit, and so may any small step in 16.
+pub(crate) fn is_certain_flip(dtype: DType, sealed: u64, found: u64) -> bool {
+    let is_low = |float: Float| (sealed ^ found).trailing_zeros() + 7 < float.mantissa_bits();
+    is_flip(sealed, found) && dtype.size() >= 4 && Float::of(dtype).is_some_and(is_low)
+        || is_gross_flip(dtype, sealed, found)
+}
+
+/// True for a value that a person would type or a library would define: a few digits, the largest
+/// of its type or a half of that, an infinity, or the NaN that arithmetic gives.
+pub(super) fn is_constant(float: Float, bits: u64) -> bool {
+    let ones = (1 << float.mantissa_bits()) - 1;
+    if bits & ones == ones || !float.is_finite(bits) {
+        return [ones, 0, ones.div_ceil(2)].contains(&(bits & ones));
+    }
+    let decimals = if float.bits() > 16 { 2 } else { 0 };
+    format!("{:.decimals$e}", float.value(bits)).parse().is_ok_and(|v| float.near(v) == bits)
+}
+
+/// The magnitude that only a flip of the top exponent bit, or random bytes, bring into a tensor
+/// whose values were no larger than `before`.
+pub(super) fn absurd_from(float: Float, before: f64) -> f64 {
+    // That bit scales an f16 by no more than 65,536.
+    if float == Float::F16 { (64.0 * before).max(64.0) } else { 1e20 }
+}
+
+/// The first value among `bytes` that is NaN or over `limit`, and is no constant.
+pub(super) fn find_absurd(float: Float, bytes: &[u8], limit: f64) -> Option<f64> {
+    let is_over = |&bits: &u64| float.is_nan(bits) || float.value(bits).abs() > limit;
+    let mut over = float.dtype().elements(bytes).filter(is_over);
+    over.find(|&bits| !is_constant(float, bits)).map(|bits| float.value(bits))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn masks_are_constants_and_flipped_weights_are_absurd() {
+        for float in [Float::F16, Float::BF16, Float::F32, Float::F64] {
+            let is_absurd = |bits: u64| {
+                let bytes = &bits.to_le_bytes()[..float.dtype().size()];
+                find_absurd(float, bytes, absurd_from(float, 0.3)).is_some()
+            };
+            let meant = [-1e4, 1e30, f64::NEG_INFINITY, f64::INFINITY, 0.0, 17.3];
+            let lowest = float.sign() | (float.infinity() - 1);
+            assert!(!meant.map(|v| float.near(v)).into_iter().chain([lowest]).any(is_absurd));
+            let flipped = [0.0123, -0.27, 1.3].map(|v| float.near(v) ^ (float.sign() >> 1));
+            assert!(flipped.into_iter().all(is_absurd), "{float:?}");
+        }
+    }
+}
