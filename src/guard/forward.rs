@@ -229,7 +229,8 @@ impl Attached {
             Tiles::All => Tiles::NextShare,
             part => part,
         };
-        let request = ScanRequest { tiles, gpus: Gpus::Queue, streams, ..ScanRequest::WHOLE };
+        let gpus = if is_due { Gpus::Wait } else { Gpus::Queue };
+        let request = ScanRequest { tiles, gpus, streams, ..ScanRequest::WHOLE };
         if streams.is_empty() {
             let may_reuse = call.trace == Trace::None && config.checks_answers();
             let is_enough = || {

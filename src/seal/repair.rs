@@ -41,7 +41,7 @@ impl Seal {
                 && !(is_queued && self.config.policy == Policy::ZScore);
             let seal = &mut self.devices[number];
             seal.given_up.append(&mut found.left_out);
-            self.cells.watch(seal, &found.findings, &self.config);
+            self.cells.watch(seal, &found.findings, &self.config, dirty.exposure);
             repaired?;
             seal.was_dirty = !found.findings.is_clean() || !seal.given_up.is_empty();
             seal.check_before_repair &= is_queued;
@@ -63,7 +63,7 @@ impl Seal {
         for found in dirty.devices.into_iter().filter(|found| found.is_mended) {
             let seal = &mut self.devices[found.number];
             seal.check_before_repair |= !found.findings.is_clean();
-            self.cells.watch(seal, &found.findings, &self.config);
+            self.cells.watch(seal, &found.findings, &self.config, dirty.exposure);
             self.count(&found.findings);
             report.absorb(self.report(found.number, &found.findings, None));
         }

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use super::device::DeviceSeal;
 use super::{Seal, retire};
-use crate::backend::Findings;
 use crate::backend::memory::{self, Place};
+use crate::backend::{Exposure, Findings};
 use crate::config::{Config, Policy};
 use crate::device::{Device, Stream};
 use crate::error::{Cause, IntegrityError, Result};
@@ -41,6 +41,8 @@ struct Cell {
     repaired_at: Instant,
     /// It has not been read since.
     is_fresh: bool,
+    /// A GPU has found it wrong again after a forward, and has repaired it before it could be read.
+    failed_again: bool,
     /// How many repairs in a row have not held.
     strikes: u32,
 }
@@ -83,7 +85,14 @@ impl Cells {
     }
 
     /// Takes in the repairs of one scan.
-    pub fn watch(&mut self, seal: &DeviceSeal, findings: &Findings, config: &Config) {
+    pub fn watch(
+        &mut self,
+        seal: &DeviceSeal,
+        findings: &Findings,
+        config: &Config,
+        exposure: Option<Exposure>,
+    ) {
+        let is_after_forward = exposure == Some(Exposure::Changed);
         // Under `exact`, a tile that needed the exponent repair stays lost whatever becomes of it.
         let counts = |tier| tier != Tier::Exponent || config.policy == Policy::ZScore;
         for change in findings.changes.iter().filter(|change| change.tier.is_some_and(counts)) {
@@ -93,12 +102,17 @@ impl Cells {
                 self.overflowed = true;
                 continue;
             }
-            let strikes =
-                old.filter(|old| old.is_wrong_again(change.old)).map_or(0, |old| old.strikes);
-            let (repaired_at, is_guess) = (Instant::now(), change.tier == Some(Tier::Exponent));
-            let written = change.new;
-            let cell =
-                Cell { place, written, changed, is_guess, repaired_at, is_fresh: true, strikes };
+            let again = old.filter(|old| old.is_wrong_again(change.old));
+            let cell = Cell {
+                place,
+                written: change.new,
+                changed,
+                is_guess: change.tier == Some(Tier::Exponent),
+                repaired_at: Instant::now(),
+                is_fresh: true,
+                failed_again: is_after_forward && again.is_some(),
+                strikes: again.map_or(0, |old| old.strikes),
+            };
             self.watched.insert((place.device, place.address), cell);
         }
     }
@@ -119,7 +133,7 @@ impl Cells {
                 Device::Cpu => cell.read_on_host()?,
                 _ => from_gpus.next().unwrap_or(cell.written),
             };
-            if cell.is_wrong_again(now) {
+            if std::mem::take(&mut cell.failed_again) || cell.is_wrong_again(now) {
                 // Forwards that overlap see one failure of one repair.
                 cell.strikes += u32::from(cell.is_fresh || cell.strikes == 0);
                 wrong.push(cell.place);

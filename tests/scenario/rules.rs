@@ -38,6 +38,8 @@ struct Fate {
     /// It holds an undeclared update, recorded or hidden.
     recorded: bool,
     hidden: bool,
+    /// It has moved with its bytes as they were, which is no update, and no scan has seen that.
+    moved: bool,
 }
 
 /// Where a test may look at the guard without changing it.
@@ -119,13 +121,13 @@ pub fn check(make: Make<'_>, seed: u64, steps: usize, machine: Machine) {
     for _ in 0..steps {
         let tensor = *[0, 0, 1, 2].choose(rng).unwrap();
         let any = |test: fn(&Fate) -> bool| fates.iter().any(test);
-        let Fate { lost, flipped, cut, recorded, hidden } = fates[tensor];
+        let Fate { lost, flipped, cut, recorded, hidden, .. } = fates[tensor];
         let is_pending = any(|fate| fate.recorded || fate.hidden);
         let is_refused = is_strict && is_pending;
         // A fault and an undeclared write that meet in one tensor unseen cannot be told apart.
         let is_plain = !(flipped || cut || recorded || hidden);
         // The parity rebuilds a page only while all other tiles are whole.
-        let is_sound = !is_pending && !any(|fate| fate.lost || fate.cut);
+        let is_sound = !is_pending && !any(|fate| fate.lost || fate.cut || fate.moved);
         let what = *["load", "add", "one", "move"].choose(rng).unwrap();
         let mut operation = *OPERATIONS.choose(rng).unwrap();
         story += &format!(", {operation} {what} {tensor}");
@@ -145,6 +147,7 @@ pub fn check(make: Make<'_>, seed: u64, steps: usize, machine: Machine) {
             "record" if is_plain && !any(|fate| fate.cut) => {
                 run.write("record", what, tensor).unwrap();
                 (fates[tensor].recorded, has_seen_all) = (what != "move", false);
+                fates[tensor].moved = what == "move";
             }
             "hide" if is_plain && !lost && !any(|fate| fate.cut) => {
                 run.write("hide", if what == "add" { what } else { "load" }, tensor).unwrap();
