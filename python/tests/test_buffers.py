@@ -15,8 +15,8 @@ import bitmend
 from support import python
 from test_scenarios import COUNTS, LINES, Run
 
-# Arrays record no writes, and there is no forward in which the guard could see the engine work.
-NEEDS_MORE = ("own", "stick", "recheck=true", "reloads", "adds")
+# Arrays record no writes, and one that takes another's place vouches for all its bits.
+NEEDS_MORE = ("own", "reloads", "adds", "flip big, record move big")
 NEEDS_MORE += tuple(f"record {what}" for what in ("load", "restore", "add", "one"))
 
 
@@ -27,20 +27,27 @@ class Engine:
 
     def __init__(self, values):
         self.arrays = {name: array.copy() for name, array in values.items()}
+        self.strikes = []
 
     def read(self):
         return {name: array.copy() for name, array in self.arrays.items()}
 
-    def __call__(self):
-        self.guard.scan()
+    def forward(self):
+        while self.strikes:
+            self.arrays[self.strikes.pop()].view(np.uint32)[77] ^= 1 << 30
+        if self.stuck:
+            name, value = self.stuck
+            self.arrays[name].view(np.uint32)[COUNTS[name] // 2] = value
         return self.read()
+
+    def __call__(self):
+        return self.guard.run(self.forward)
 
 
 class BufferRun(Run):
     def protect(self, options, folder):
         self.save_backup(options, folder)
         self.model = Engine(self.first)
-        options.pop("recheck", None)
         self.model.guard = bitmend.protect_buffers(self.model.arrays, **options)
         self.guard = self.model.guard
 
@@ -53,16 +60,28 @@ class BufferRun(Run):
         def change(array):
             if what == "one":
                 array[one] = other[0]
+            elif what == "mask":
+                array[:2] = -1e4, -np.inf
+            elif what in ("add", "spoil"):
+                array += np.float32(0.001)
             elif what != "move":
-                new = {"load": other, "restore": self.first[name], "add": array + np.float32(0.001)}
-                array[:] = new.get(what, array)
+                array[:] = {"load": other, "restore": self.first[name]}.get(what, array)
             return array.copy() if what == "move" else array
 
         with self.declared(how):
             arrays[name] = change(arrays[name])
+            if what == "spoil":
+                self.fault("flip", name)
         self.written[name] = change(self.written[name].copy())
 
+    def reload(self):
+        self.written = {name: self.weights(name) for name in COUNTS}
+        with self.guard.updating():
+            for name, array in self.model.arrays.items():
+                array[:] = self.written[name]
 
+
+@pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("line", [n for n in LINES if not any(word in n for word in NEEDS_MORE)])
 def test_buffers_pass(line, tmp_path):
     BufferRun.play(line, tmp_path)

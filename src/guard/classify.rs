@@ -93,7 +93,13 @@ pub(super) fn shape(change: &TensorChange) -> Shape {
     let lanes = changed.iter().map(|s| (s.sealed ^ s.found).rotate_left(8 * s.lane as u32));
     let lanes = lanes.fold(0, |all, bits| all | bits);
     let is_one_lane = changed.len() >= 4 && (0..4).any(|n| lanes & !(0xffff << (16 * n)) == 0);
-    if 16 * wild > changed.len() || is_one_lane || listed.iter().any(|l| !is_in_scale(change, l.1))
+    // Bad data lines change the lowest bits of every word, without the carry that arithmetic has.
+    let is_lowest_lines =
+        dtype.size() >= 4 && changed.len() >= 4 && changed.iter().all(|s| s.sealed ^ s.found < 8);
+    if 16 * wild > changed.len()
+        || is_lowest_lines
+        || is_one_lane
+        || listed.iter().any(|l| !is_in_scale(change, l.1))
     {
         return Shape::Garbage;
     }
@@ -186,12 +192,13 @@ mod tests {
     #[test]
     fn only_whole_tensors_are_updates() {
         let new: Edit = |i, _| weight(i + 99);
-        let third: Edit = |i, w| if i % 3 == 0 { w + 3 } else { w };
+        let third: Edit = |i, w| if i % 3 == 0 { w + 300 } else { w };
         let pruned: Edit = |i, w| if mix(i as u64).is_multiple_of(2) { 0 } else { w };
         let cut: Edit = |i, w| if i < 24 { weight(i + 99) } else { w };
         let flip: Edit = |i, w| w ^ u32::from(i == 5) << 30;
         let noise: Edit = |i, _| mix(i as u64 + 7) as u32;
         let lane: Edit = |i, w| if i % 2 == 0 { w ^ (mix(i as u64) as u32 & 0xff) } else { w };
+        let lines: Edit = |i, w| w ^ (1 + i as u32 % 7);
         let (zeros, wipe): (Edit, Edit) = (|_, _| 0, |i, w| if i < 12 { 0 } else { w });
         let (large, small) = (|edit| tensor("L", 1 << 20, edit), |edit| tensor("s", 2048, edit));
         let table = [
@@ -209,7 +216,7 @@ mod tests {
             (vec![large(lane), small(new)], ""),
             (vec![TensorChange { dirty_share: 0.5, ..large(new) }], ""),
         ];
-        let faults = [cut, flip, noise, lane, zeros, wipe].map(|e| [large(e), small(e)]);
+        let faults = [cut, flip, noise, lane, lines, zeros, wipe].map(|e| [large(e), small(e)]);
         let faults = faults.into_iter().flatten().map(|change| (vec![change], ""));
         for (row, (changes, wanted)) in table.into_iter().chain(faults).enumerate() {
             assert_eq!(unrecorded_update(&changes).concat(), wanted, "row {row}");
