@@ -1,4 +1,4 @@
-//! Four threads serve one ResNet while a fifth flips bits in its weights and in the guard's check
+//! Threads serve one ResNet while another flips bits in its weights and in the guard's check
 //! data, wipes runs of weights, and now and then has a cell stick. Every answer must be the clean one or an error. `scripts/soak` runs it at length, and
 //! `cargo test` for a few seconds.
 
@@ -21,7 +21,6 @@ use tch::{Kind, Tensor};
 
 use real::{Real, bytes};
 
-const SERVERS: usize = 4;
 /// Well within what a process may retire.
 const STUCK_CELLS: usize = 50;
 /// Memory is compared between the second of these parts of the run and the last.
@@ -38,9 +37,15 @@ struct Args {
     /// The mean time between strikes, each of one to four flips [default: four forwards' time]
     #[arg(long, value_name = "MILLISECONDS")]
     interval: Option<u32>,
+    /// How many call the model, which has up to four workers
+    #[arg(long, default_value_t = 4)]
+    threads: usize,
+    /// Only flips bits in the weights, under default options
+    #[arg(long)]
+    plain: bool,
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// Shows what recheck is for: the soak then fails
+    /// Gives up the check of each answer: the soak then fails
     #[arg(long)]
     without_recheck: bool,
     /// Cargo passes it
@@ -76,12 +81,20 @@ fn serve(model: &Guarded, photo: Tensor, clean: &[u8], counts: &Counts, stop: &A
 
 /// Flips one bit, uniform over the ranges, with no regard for whoever is reading it.
 fn flip(ranges: &[Range<usize>], rng: &mut ChaCha8Rng) {
-    let mut offset = rng.random_range(0..ranges.iter().map(Range::len).sum::<usize>());
+    let offset = rng.random_range(0..ranges.iter().map(Range::len).sum::<usize>());
+    flip_at(ranges, offset, rng.random_range(0..8));
+}
+
+fn flip_top_exponent_bit(weights: &[Range<usize>], rng: &mut ChaCha8Rng) {
+    flip_at(weights, rng.random_range(0..weights.iter().map(Range::len).sum::<usize>()) | 3, 6);
+}
+
+fn flip_at(ranges: &[Range<usize>], mut offset: usize, bit: u8) {
     for range in ranges {
         if offset < range.len() {
             let byte = std::ptr::with_exposed_provenance_mut(range.start + offset);
             // SAFETY: the byte is in the weights or the check data, which outlive the threads.
-            unsafe { AtomicU8::from_ptr(byte) }.fetch_xor(1 << rng.random_range(0..8), Relaxed);
+            unsafe { AtomicU8::from_ptr(byte) }.fetch_xor(1 << bit, Relaxed);
             return;
         }
         offset -= range.len();
@@ -135,11 +148,13 @@ fn resident() -> Option<f64> {
 fn main() {
     let args = Args::parse();
     tch::set_num_threads(1);
-    let config = Config::default().recheck(!args.without_recheck).scrub_rate(50e6);
-    let config = config.backup(true).retire(true);
+    let config =
+        if args.without_recheck { Config::default().recheck(false) } else { Config::default() };
+    let config =
+        if args.plain { config } else { config.scrub_rate(50e6).backup(true).retire(true) };
     let real = Real::load(&args.model, Kind::Float, config);
     let model = &real.model;
-    for _ in 1..SERVERS {
+    for _ in 1..args.threads.min(4) {
         match &*args.model {
             "resnet18" => model.add_worker(|path| resnet18(path, 1000)),
             _ => model.add_worker(|path| resnet50(path, 1000)),
@@ -159,13 +174,18 @@ fn main() {
 
     let (counts, stop, mut memory) = (&Counts::default(), &AtomicBool::new(false), Vec::new());
     scope(|scope| {
-        for photo in (0..SERVERS).map(|_| real.photo.copy()) {
+        for photo in (0..args.threads).map(|_| real.photo.copy()) {
             scope.spawn(|| serve(model, photo, &clean, counts, stop));
         }
         scope.spawn(|| {
             let rng = &mut ChaCha8Rng::seed_from_u64(args.seed);
             for strike in (0..).take_while(|_| !stop.load(Relaxed)) {
-                if strike % 10 == 1 {
+                if args.plain {
+                    flip_top_exponent_bit(&weights, rng);
+                    counts.weight_flips.fetch_add(1, Relaxed);
+                    sleep(interval.mul_f64(rng.sample(Exp1)));
+                    continue;
+                } else if strike % 10 == 1 {
                     wipe(largest, rng);
                     counts.wipes.fetch_add(1, Relaxed);
                 } else if strike % 100 == 2 && strike < 100 * STUCK_CELLS {
@@ -189,7 +209,8 @@ fn main() {
             memory.extend(resident());
         }
         // On a machine too busy to have shown anything yet, it goes on a while longer.
-        let shown = || counts.clean_answers.load(Relaxed) > 0 && model.stats().retired > 0;
+        let shown =
+            || counts.clean_answers.load(Relaxed) > 0 && (args.plain || model.stats().retired > 0);
         (0..300).take_while(|_| !shown()).for_each(|_| sleep(Duration::from_secs(1)));
         stop.store(true, Relaxed);
     });
@@ -201,7 +222,10 @@ fn main() {
     println!("{counts:#?}\n{stats:#?}\nmedian memory in each part of the run, MB: {memory:.1?}");
 
     assert_eq!([&counts.wrong_answers, &counts.other_errors].map(|c| c.load(Relaxed)), [0, 0]);
-    assert!(counts.clean_answers.load(Relaxed) > 0 && stats.retired > 0, "nothing was shown");
+    assert!(
+        counts.clean_answers.load(Relaxed) > 0 && (args.plain || stats.retired > 0),
+        "nothing was shown"
+    );
     real.assert_clean_forward("after the soak");
     assert!(model.scan(false).unwrap().clean, "the check data is damaged");
     if args.seconds >= 60 && memory.len() == PARTS {

@@ -300,7 +300,7 @@ impl Plan {
             let sample = seal.sampled(group, &now);
             let written = sample.iter().filter(|s| s.is_written()).count();
             // A tensor that is new throughout is not worth asking the code about.
-            let is_new = 2 * written > sample.len() && claim == Some(Claim::Written);
+            let is_new = 2 * written > sample.len();
             let faults =
                 if is_new { Vec::new() } else { seal.faults_among(group, &tiles, claim, stuck)? };
             for &tile in tiles.keys().filter(|tile| !faults.contains(tile)) {
@@ -365,7 +365,7 @@ impl DeviceSeal {
         stuck: &BTreeSet<usize>,
     ) -> Result<Vec<usize>> {
         let dtype = self.layout.groups[group].dtype;
-        let (mut faults, mut are_all_faults) = (Vec::new(), claim != Some(Claim::Written));
+        let (mut faults, mut are_all_faults) = (Vec::new(), claim == Some(Claim::UnlessFlips));
         for &tile in tiles.keys() {
             let changes = self.differences(tile)?;
             let has_only = |test: &dyn Fn(&Change) -> bool| {
@@ -375,10 +375,8 @@ impl DeviceSeal {
                 || has_only(&|c| stuck.contains(&self.place(c).address))
             {
                 faults.push(tile);
-            } else if claim == Some(Claim::UnlessFlips) {
-                are_all_faults &= has_only(&|c| values::is_flip(c.new, c.old));
             } else {
-                are_all_faults = are_all_faults && self.holds_absurd(group, &self.read(tile)?);
+                are_all_faults &= has_only(&|c| values::is_flip(c.new, c.old));
             }
         }
         Ok(if are_all_faults { tiles.keys().copied().collect() } else { faults })
