@@ -115,6 +115,12 @@ pub fn uninterrupted<T>(call: impl Fn(Python<'_>) -> PyResult<T>) -> PyResult<T>
     })
 }
 
+/// The error that ends a wait, for a signal's handler that has raised. [`checked`] raises that again.
+pub fn break_off(interrupt: PyErr) -> Error {
+    drop(INTERRUPT.replace(Some(interrupt)));
+    Error::Busy("the wait was interrupted".into())
+}
+
 /// The error that takes an exception through the core, and back to [`error`].
 pub fn carry(exception: PyErr) -> Error {
     let (text, is_passing) = Python::attach(|py| {

@@ -6,7 +6,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use bitmend::adapter::{self, Answer, Call, Protected, Scope, Trace};
 use bitmend::{Backup, Config, internals};
-use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::exceptions::{PyException, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
@@ -92,7 +92,7 @@ impl Update {
         // If an interrupt has come meanwhile, dropping the update ends it.
         match checked(self.guard.begin_update(self.scope.clone())) {
             Ok(updating) => lock(&self.updating).push(updating),
-            Err(error) => return self.after.call0(py).and(Err(error)),
+            Err(error) => return self.end(py, Err(error)),
         }
         Ok(())
     }
@@ -102,7 +102,19 @@ impl Update {
         let updating = lock(&self.updating).pop();
         let sealed =
             checked(updating.map_or(Ok(()), |updating| self.guard.finish_update(updating)));
-        self.after.call0(py).and(sealed)
+        self.end(py, sealed)
+    }
+}
+
+impl Update {
+    /// Calls `after`. Of its error and the update's, an interrupt is the one that is raised.
+    fn end(&self, py: Python<'_>, result: PyResult<()>) -> PyResult<()> {
+        match self.after.call0(py) {
+            Err(raised) if result.is_ok() || !raised.is_instance_of::<PyException>(py) => {
+                Err(raised)
+            }
+            _ => result,
+        }
     }
 }
 

@@ -33,7 +33,7 @@ impl Runtime for Interpreter {
     }
 
     fn check_interrupt(&self) -> bitmend::Result<()> {
-        Python::attach(|py| py.check_signals()).map_err(convert::carry)
+        Python::attach(|py| py.check_signals()).map_err(convert::break_off)
     }
 
     fn task(&self) -> u64 {

@@ -146,14 +146,15 @@ impl Attached {
         let (before, by_graphs) = (state.listing.clone(), state.writes.by_graphs.clone());
         drop(state);
         let now: Weights = listed?;
+        let mut regions: Vec<_> = now.tensors.iter().map(|weight| weight.region.clone()).collect();
+        for region in &mut regions {
+            region.skipped = region.device != Device::Cpu && by_graphs.contains(&region.name);
+        }
         let sealed = |seal: &mut Seal| Ok(seal.regions().map(|r| r.name.clone()).collect());
         let mut changes =
             before.changes(&now, &self.config, || self.with_seal(sealed).unwrap_or_default());
-        changes.retain(|change| !(change.is_in_place && by_graphs.contains(&change.name)));
-        let mut regions: Vec<_> = now.tensors.iter().map(|weight| weight.region.clone()).collect();
-        for region in regions.iter_mut().filter(|region| region.device != Device::Cpu) {
-            region.skipped = by_graphs.contains(&region.name);
-        }
+        let skipped: Vec<_> = regions.iter().filter(|r| r.skipped).map(Region::name).collect();
+        changes.retain(|change| change.has_moved || !skipped.contains(&change.name.as_str()));
         let unversioned = now.tensors.iter().filter(|weight| weight.version.is_none());
         let unversioned = unversioned.map(|weight| weight.region.name.clone()).collect();
         Ok(Listed {

@@ -39,7 +39,7 @@ pub(super) fn unrecorded_update(changes: &[TensorChange]) -> Vec<String> {
 pub(super) fn may_be_a_write(change: &TensorChange) -> bool {
     match shape(change) {
         Shape::Rewritten => true,
-        Shape::Other => change.sample.iter().any(Sampled::is_written),
+        Shape::Other => change.sample.iter().any(Sampled::is_written) && !is_one_value(change),
         Shape::Flips | Shape::Garbage | Shape::Fill => false,
     }
 }
@@ -103,7 +103,7 @@ pub(super) fn shape(change: &TensorChange) -> Shape {
     {
         return Shape::Garbage;
     }
-    let is_one_value = sample.iter().all(|s| s.found == sample[0].found);
+    let is_one_value = is_one_value(change);
     if (written >= 4 || changed.len() >= 16)
         && change.dirty_share >= 0.9
         && is_changed_throughout(sample)
@@ -116,6 +116,10 @@ pub(super) fn shape(change: &TensorChange) -> Shape {
     let middle = changed.get(changed.len() / 2).map(|s| s.found);
     let same = changed.iter().filter(|s| Some(s.found) == middle).count();
     if same >= 2 && same + 2 >= changed.len() && !is_one_value { Shape::Fill } else { Shape::Other }
+}
+
+fn is_one_value(change: &TensorChange) -> bool {
+    change.sample.iter().all(|s| s.found == change.sample[0].found)
 }
 
 /// True if the changed elements are many, and leave no gap that chance would not.

@@ -8,17 +8,12 @@ use smallvec::SmallVec;
 use super::Protected;
 use super::attached::Attached;
 use super::gate::{Access, Ticket};
-use super::listing::{Listing, names};
 use super::records::Context;
-use super::state::Phase;
 use crate::config::{OnFailure, Statistics};
 use crate::device::Stream;
 use crate::error::{Cause, Error, IntegrityError, Result};
-use crate::guard::OwnWrites;
-use crate::log::Line;
 use crate::report::Report;
-use crate::seal::{Claim, Gpus, ScanRequest, Tickets, Tiles, Writer};
-use crate::support::text::{and_more, printable};
+use crate::seal::{Gpus, ScanRequest, Tickets, Tiles};
 
 /// How many times a forward runs before the guard gives up.
 const TRIES: usize = 3;
@@ -92,7 +87,15 @@ pub struct Forward {
     version: u64,
     changes: u64,
     was_alone: bool,
+    /// What it has written has been sealed, or refused.
+    is_followed: bool,
     pub(super) access: Option<Ticket>,
+}
+
+impl Drop for Forward {
+    fn drop(&mut self) {
+        self.attached.state.lock().writes.was_broken_off |= !self.is_followed;
+    }
 }
 
 fn tiles(part: &str) -> Tiles<'_> {
@@ -147,7 +150,7 @@ impl Protected {
         let mut access = self.gate.enter(Access::Forward)?;
         let attached = self.attached();
         let (config, state) = (&attached.config, attached.state.lock());
-        if matches!(state.phase, Phase::Detached) || state.is_updating() {
+        if state.is_unguarded() {
             drop(state);
             // A marker would spread through all that such a forward trains.
             if config.on_failure == OnFailure::Approximate {
@@ -164,8 +167,9 @@ impl Protected {
         attached.catch_up(context)?;
         let (report, tickets) = attached.scan_ahead(call, came, context)?;
 
-        let state = attached.state.lock();
+        let mut state = attached.state.lock();
         state.admit()?;
+        state.writes.was_broken_off = false;
         let (version, changes) = (state.version, state.stats.changes());
         drop(state);
         access.start_running();
@@ -180,6 +184,7 @@ impl Protected {
             version,
             changes,
             was_alone,
+            is_followed: false,
             access,
         }))
     }
@@ -188,11 +193,13 @@ impl Protected {
     /// Call it even if the forward failed: damage may be why.
     pub fn finish(&self, mut forward: Forward, trace: Trace) -> Result<Answer> {
         let checked = forward.check();
-        let Forward { attached, report, tries, version, access, .. } = forward;
+        let (attached, tries, version) = (forward.attached.clone(), forward.tries, forward.version);
+        let report = std::mem::replace(&mut forward.report, Report::CLEAN);
+        drop(forward);
         let mut state = attached.state.lock();
         let has_written = state.writes.last > version;
         state.writes.by_last_forward = has_written;
-        drop((state, access));
+        drop(state);
         let checked = attached.leave_stuck_memory(checked, |gate| gate.enter(Access::Update).ok());
         attached.deliver();
         let may_rerun = match trace.max(if has_written { Trace::Possible } else { Trace::None }) {
@@ -272,14 +279,17 @@ impl Forward {
                     attached.with_seal(|seal| Ok(seal.exposure_error(receipts.exposure())))?;
                 error.map_or(Ok(()), Err)?;
             }
-            return attached.state.lock().require_no_fault_since(self.version);
+            let state = attached.state.lock();
+            state.require_no_fault_since(self.version)?;
+            return if state.is_unguarded() { Ok(()) } else { state.admit() };
         };
         if self.tickets.are_captured()
             || self.tickets.is_empty()
                 && !streams.is_empty()
                 && attached.with_seal(|seal| seal.is_capturing(&streams))?
         {
-            return self.finish_capture(&listing, context);
+            self.is_followed = true;
+            return self.finish_capture(context);
         }
         let (mut spoilt, mut is_checked_on_gpus) = (None, false);
         let is_settled = attached.is_settled()?;
@@ -291,7 +301,10 @@ impl Forward {
         if !is_settled {
             attached.catch_up(context)?;
         }
-        if self.part.is_empty() {
+        self.is_followed = true;
+        if self.part.is_empty() && !attached.state.lock().writes.unconfirmed.is_empty() {
+            // Another thread may be in the middle of sealing this forward's writes.
+            let _turn = attached.gate.enter(Access::Scan)?;
             attached.state.lock().writes.confirm(self.version, context.on_update);
         }
         spoilt = attached.confirm_repairs(Some(&streams))?.or(spoilt);
@@ -357,31 +370,9 @@ impl Forward {
     }
 
     /// Nothing has run, so nothing is waited for. What the forward has written, every replay will.
-    fn finish_capture(&mut self, listing: &Listing, context: Context<'_>) -> Result<()> {
+    fn finish_capture(&mut self, context: Context<'_>) -> Result<()> {
         let attached = &self.attached;
-        if !listing.is_current() {
-            let _turn = attached.gate.enter(Access::Scan)?;
-            let written = attached.list()?.changes;
-            let written =
-                names(written.iter().filter(|c| c.is_in_place && c.own_writes != OwnWrites::Never));
-            if let Some((first, others)) = written.split_first() {
-                attached.state.lock().writes.by_graphs.extend(written.iter().cloned());
-                let now = attached.list()?;
-                if now.changes.is_empty() {
-                    attached.accept(
-                        &now,
-                        &|_| Claim::Untouched,
-                        Writer::Forward,
-                        context.streams,
-                    )?;
-                }
-                let (first, more) = (printable(first), and_more(others.len()));
-                let text =
-                    format!("a captured graph writes to {first}{more}, which is no longer guarded");
-                attached.log(Line::new("own-write", text));
-            }
-            attached.follow_records(context)?;
-        }
+        attached.leave_to_graphs(context)?;
         if attached.config.checks_answers() && !self.tickets.is_empty() {
             self.enqueue_check()?;
         }

@@ -135,12 +135,18 @@ impl Protected {
     /// Repairs all that can be, ahead of a copy of the weights, and fails if damage would be copied.
     /// An update is no damage, whether it is declared or not.
     pub fn before_copy(&self) -> Result<()> {
-        let scanned =
-            self.confirmed(|attached| attached.scan(&ScanRequest::WHOLE, attached.context()));
+        let scan = |attached: &Attached| attached.scan(&ScanRequest::WHOLE, attached.context());
+        let (scanned, attached) = (self.confirmed(scan), self.attached());
         match scanned {
-            Ok(_) | Err(Error::WeightsChanged(_)) => Ok(()),
-            Err(Error::Busy(_)) if self.attached().listing().is_err() => Ok(()),
-            Err(error) => Err(error),
+            Err(Error::WeightsChanged(_)) => {
+                let _access = (self.gate.enter(Access::Forward)?, self.gate.enter(Access::Scan)?);
+                if attached.listing()?.is_whole() {
+                    attached.repair_others(Vec::new())?;
+                }
+                attached.state.lock().require_sound()
+            }
+            Err(Error::Busy(_)) if attached.state.lock().is_unguarded() => Ok(()),
+            scanned => scanned.map(drop),
         }
     }
 

@@ -10,7 +10,7 @@ use super::gate::Access;
 use super::listing::{Change, ChangeKind, Listing, names};
 use super::state::WriteHistory;
 use crate::config::{OnUpdate, Policy};
-use crate::device::Stream;
+use crate::device::{Device, Stream};
 use crate::error::{Result, WeightsChanged};
 use crate::log::Line;
 use crate::seal::values::is_certain_flip;
@@ -62,6 +62,7 @@ impl Attached {
     fn follow_once(&self, context: Context<'_>) -> Result<bool> {
         let (before, refused) = (self.listing()?, names(&self.state.lock().unsealed));
         let (is_running, mut now) = (self.gate.has_running_forward(), self.list()?);
+        let was_broken_off = std::mem::take(&mut self.state.lock().writes.was_broken_off);
         let is_alone = context.was_alone && self.runtime.is_alone();
         // A capture must not be waited for, and a forward's writes are on its own streams.
         let is_capturing = !context.streams.is_empty()
@@ -71,13 +72,17 @@ impl Attached {
 
         let mut state = self.state.lock();
         let foreign = changes.iter().position(|change| {
-            !is_running
-                || refused.contains(&change.name)
-                || !state.writes.may_be_own(change, is_alone, context.on_update)
+            let is_own = match is_running {
+                true => state.writes.may_be_own(change, is_alone, context.on_update),
+                false => was_broken_off && state.writes.is_usual(change),
+            };
+            !is_own || refused.contains(&change.name)
         });
         changes.rotate_left(foreign.unwrap_or(0));
         state.unsealed = foreign.map_or(Vec::new(), |_| changes.clone());
-        if foreign.is_some() {
+        // Under `reseal` the write may be the forward's own doing, as an optimizer's step is.
+        let is_strict = context.on_update != OnUpdate::Reseal || self.config.recheck == Some(true);
+        if foreign.is_some() && is_strict {
             state.note_fault();
         }
         drop(state);
@@ -104,12 +109,11 @@ impl Attached {
     ) -> Result<Vec<Change>> {
         let mut changes = now.changes.clone();
         let has_moves = changes.iter().any(|change| !change.is_in_place);
-        if !has_moves {
-            self.set_listing(now.listing.clone());
-        } else if !changes.iter().any(|change| change.kind.is_structural())
+        if has_moves
+            && !changes.iter().any(|change| change.kind.is_structural())
             && self.with_seal(|seal| Ok(seal.has_the_form_of(&now.regions)))?
         {
-            self.give_up_faults_left_behind(before, &changes, &[Shape::Rewritten, Shape::Flips])?;
+            self.repair_around(before, &changes, &[Shape::Rewritten, Shape::Flips])?;
             self.accept(now, &|_| Claim::Untouched, Writer::Forward, streams)?;
             now.changes.iter_mut().for_each(|change| change.is_in_place = true);
             changes.clone_from(&now.changes);
@@ -132,11 +136,14 @@ impl Attached {
         let in_place: HashSet<_> = in_place.map(|change| change.name.clone()).collect();
         let differences =
             self.with_seal(|seal| seal.compare(&|n| in_place.contains(n), streams))?;
-        let mut state = self.state.lock();
+        if !has_moves {
+            self.set_listing(now.listing.clone());
+        }
+        let (is_running, mut state) = (self.gate.has_running_forward(), self.state.lock());
         changes.retain(|change| {
             let found = differences.get(&change.name).filter(|_| change.is_in_place);
             let Some((dtype, difference)) = found else { return true };
-            if *difference == Difference::None && change.kind == ChangeKind::Written {
+            if is_running && *difference == Difference::None && !change.has_moved {
                 state.writes.idle.insert(change.name.clone());
             }
             // Where writes have changed nothing before, a flip has met one more of them.
@@ -147,20 +154,20 @@ impl Attached {
         Ok(changes)
     }
 
-    /// Tensors have left their memory unscanned, and may have taken faults along. So those count as
-    /// lost, unless they have one of these shapes.
-    fn give_up_faults_left_behind(
-        &self,
-        before: &Listing,
-        changes: &[Change],
-        spared: &[Shape],
-    ) -> Result<()> {
+    /// Repairs the tensors that have not changed, since the parity can rebuild a tile only until it is
+    /// computed again. Those that have left their memory may have taken faults along, so what is
+    /// wrong there counts as lost, unless it has one of the `spared` shapes.
+    fn repair_around(&self, before: &Listing, changes: &[Change], spared: &[Shape]) -> Result<()> {
+        if !before.is_whole() {
+            return Ok(());
+        }
+        self.repair_others(names(changes))?;
         let may_be_copy = |change: &&Change| {
             use ChangeKind::{Moved, Removed, Replaced};
             !change.is_in_place && matches!(change.kind, Moved | Replaced | Removed)
         };
         let moved = names(changes.iter().filter(may_be_copy));
-        if moved.is_empty() || self.config.policy != Policy::Exact || !before.is_whole() {
+        if moved.is_empty() || self.config.policy != Policy::Exact {
             return Ok(());
         }
         self.with_seal(|seal| {
@@ -180,12 +187,7 @@ impl Attached {
         writer: Writer,
         streams: &[Stream],
     ) -> Result<()> {
-        let before = self.listing()?;
-        // The parity can rebuild a tile only until it is computed again.
-        if before.is_whole() {
-            self.repair_others(names(changes))?;
-        }
-        self.give_up_faults_left_behind(&before, changes, &[Shape::Rewritten])?;
+        self.repair_around(&*self.listing()?, changes, &[Shape::Rewritten])?;
         let written = changes.iter().filter(|change| change.kind != ChangeKind::Renamed);
         let written: HashSet<_> = written.map(|change| change.name.as_str()).collect();
         let claim =
@@ -193,6 +195,30 @@ impl Attached {
         let sealed: HashSet<_> = names(changes).into_iter().collect();
         self.state.lock().unsealed.retain(|change| !sealed.contains(&change.name));
         self.accept(now, &claim, writer, streams).map(drop)
+    }
+
+    /// Stops guarding the tensors on GPUs that a forward has written to while it was captured.
+    pub fn leave_to_graphs(&self, context: Context<'_>) -> Result<()> {
+        let _turn = self.gate.enter(Access::Scan)?;
+        // Another thread may have seen those writes first, and found that they changed nothing.
+        let mut written = self.state.lock().writes.idle.clone();
+        if written.is_empty() && self.is_settled()? {
+            return Ok(());
+        }
+        let now = self.list()?;
+        let own = now.changes.iter().filter(|c| c.is_in_place && c.own_writes != OwnWrites::Never);
+        written.extend(names(own));
+        let guarded = now.regions.iter().filter(|r| r.device != Device::Cpu && !r.skipped);
+        let written: Vec<_> =
+            guarded.map(|r| &r.name).filter(|name| written.contains(*name)).collect();
+        self.state.lock().writes.by_graphs.extend(written.iter().map(|&name| name.clone()));
+        self.follow_records(context)?;
+        let Some((first, others)) = written.split_first() else { return Ok(()) };
+        let (first, more) = (printable(first), and_more(others.len()));
+        let text = format!("a captured graph writes to {first}{more}, which is no longer guarded");
+        self.log(Line::new("own-write", text));
+        self.accept(&self.list()?, &|_| Claim::Untouched, Writer::Forward, context.streams)
+            .map(drop)
     }
 
     fn note_own_writes(&self, changes: &[Change], is_alone: bool) {
@@ -263,14 +289,20 @@ impl Attached {
 }
 
 impl WriteHistory {
+    /// True for a change of the kind that forwards make, or that this model's have made.
+    fn is_usual(&self, change: &Change) -> bool {
+        !matches!(change.kind, ChangeKind::Stepped | ChangeKind::Unrecorded)
+            && (change.own_writes == OwnWrites::Expected || self.own.contains(&change.name))
+    }
+
     /// Whether a change that was made during a forward counts as that forward's, for now.
     fn may_be_own(&self, change: &Change, is_alone: bool, on_update: OnUpdate) -> bool {
         use ChangeKind::{Stepped, Unrecorded, Written, WrittenThroughAlias};
         match change.own_writes {
+            _ if self.is_usual(change) => true,
             _ if matches!(change.kind, Stepped | Unrecorded) => false,
-            OwnWrites::Never => false,
-            OwnWrites::Expected => true,
-            OwnWrites::Possible if is_alone || self.own.contains(&change.name) => true,
+            OwnWrites::Never | OwnWrites::Expected => false,
+            OwnWrites::Possible if is_alone => true,
             OwnWrites::Possible => match on_update {
                 OnUpdate::Error => {
                     self.foreign.is_none() && matches!(change.kind, Written | WrittenThroughAlias)

@@ -272,11 +272,12 @@ impl Attached {
         }
         let other_threads = !self.runtime.is_alone();
         let will_be_recorded = other_threads && self.listing()?.has_versions;
-        let delays = changes.iter().filter_map(|change| {
-            let (address, delay) =
-                (change.host_address?, classify::settle_delay(change, will_be_recorded));
-            (!delay.is_zero() && (other_threads || memory::is_shared(address))).then_some(delay)
-        });
-        Ok(delays.max().map(|delay| self.runtime.block_on(|| std::thread::sleep(delay))).is_some())
+        let delay = |change: &TensorChange| {
+            Some((classify::settle_delay(change, will_be_recorded), change.host_address?))
+        };
+        let longest = changes.iter().filter_map(delay).max();
+        let longest = longest
+            .filter(|&(delay, at)| !delay.is_zero() && (other_threads || memory::is_shared(at)));
+        Ok(longest.map(|(delay, _)| self.runtime.block_on(|| std::thread::sleep(delay))).is_some())
     }
 }

@@ -36,7 +36,7 @@ impl Attached {
         let round = self.config.scrub_rate.map_or(Ok(GRACE), |rate| self.repair_and_look(rate));
         let round = self.leave_stuck_memory(round, |gate| gate.try_enter(Access::Update));
         if let Err(error @ Error::Device(_)) = &round {
-            self.state.lock().needs_scan = true;
+            self.state.lock().last_error = Some(error.to_string());
             self.log(Line::new("unrecoverable", format!("cannot scrub: {error}")));
         }
         round.unwrap_or(GRACE)
@@ -48,10 +48,7 @@ impl Attached {
         if !self.is_settled()? && !self.has_only_faults()? {
             return Ok(GRACE);
         }
-        let mut state = self.state.lock();
-        let (version, seen) = (state.version, state.scrubber_saw_damage.take());
-        drop(state);
-        if seen == Some(version) {
+        if std::mem::take(&mut self.state.lock().scrubber_saw_damage) {
             self.with_seal(Seal::require_readable)?;
             let request = ScanRequest { gpus: Gpus::Look, ..ScanRequest::WHOLE };
             self.counted(|| self.scan(&request, self.context()))?;
@@ -62,7 +59,7 @@ impl Attached {
         let start = Instant::now();
         let (bytes, is_damaged) = self.with_seal(|seal| seal.peek(count))?;
         if is_damaged {
-            self.state.lock().scrubber_saw_damage = Some(version);
+            self.state.lock().scrubber_saw_damage = true;
             return Ok(GRACE);
         }
         let pause = Duration::from_secs_f64(bytes as f64 / rate);

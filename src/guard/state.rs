@@ -55,6 +55,8 @@ pub(super) struct WriteHistory {
     /// The version after the last write.
     pub last: u64,
     pub by_last_forward: bool,
+    /// A forward has ended without its writes being followed, and none has begun since.
+    pub was_broken_off: bool,
 }
 
 #[derive(Default)]
@@ -75,8 +77,8 @@ pub(super) struct State {
     pub whole_scan: Option<WholeScan>,
     /// The scrubber has left changes for a forward to judge.
     pub needs_scan: bool,
-    /// The version at which its last step saw damage.
-    pub scrubber_saw_damage: Option<u64>,
+    /// Its last step saw damage, which the next one repairs.
+    pub scrubber_saw_damage: bool,
 
     /// Why the weights could not be listed or scanned at the last try.
     pub last_error: Option<String>,
@@ -114,6 +116,11 @@ impl State {
 
     pub fn is_updating(&self) -> bool {
         matches!(self.phase, Phase::Updating { .. }) && !self.is_half_updated()
+    }
+
+    /// True if whoever is admitted now is on their own: in an update, or after the guard has left.
+    pub fn is_unguarded(&self) -> bool {
+        matches!(self.phase, Phase::Detached) || self.is_updating()
     }
 
     /// Fails for an update that nobody has agreed to.

@@ -219,6 +219,11 @@ impl Attached {
             _ => Claim::Untouched,
         };
         let is_left = self.accept(&now, &claim, Writer::User, &[])?;
+        if self.gate.has_running_forward() {
+            // The update is that forward's own, so running it again would make it twice.
+            let mut state = self.state.lock();
+            state.writes.last = state.version;
+        }
         if accepts_all {
             self.reseal()
         } else if is_left && refused.is_empty() {

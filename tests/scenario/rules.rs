@@ -144,7 +144,8 @@ pub fn check(make: Make<'_>, seed: u64, steps: usize, machine: Machine) {
                 run.fault(operation, tensor);
                 (fates[tensor].lost, operation, has_seen_all) = (!has_backup, "serve", false);
             }
-            "record" if is_plain && !any(|fate| fate.cut) => {
+            // A write to a lost tile is lost with it, once anything else has moved.
+            "record" if is_plain && !any(|fate| fate.cut || fate.lost && fate.recorded) => {
                 run.write("record", what, tensor).unwrap();
                 (fates[tensor].recorded, has_seen_all) = (what != "move", false);
                 fates[tensor].moved = what == "move";
