@@ -108,12 +108,16 @@ fn main() {
     let [forward, read, scan, zscore_read, zscore_scan, one_flip] = medians(quick, 31);
     let [seal, ber, wipe] = medians(slow, 7);
     let cpu = internals::cpu_summary();
+    // The repairs above are watched for a while, and meanwhile no scan is reused.
+    let fresh = &Real::resnet50(Config::default());
+    (0..50).for_each(|_| _ = self::forward(fresh));
     println!("{}, {}; medians", cpu.isa, cpu.threads);
     println!("guarded forward {forward:.1} ms, bare read {read:.2} ms, 64 KiB wipe {wipe:.1} ms");
     println!("clean scan {scan:.2} ms under exact, {zscore_scan:.2} ms under zscore\n");
     println!("{:32}{:>10}{:>10}{:>8}", "", "measured", "target", "ratio");
     for (name, measured, target) in [
-        ("clean scan / bare read, exact", scan / read, 1.25),
+        ("scans a forward, back to back", fresh.model.stats().scans as f64 / 50.0, 1.1),
+        ("clean scan / bare read, exact", scan / read, 1.10),
         ("clean scan / bare read, zscore", zscore_scan / zscore_read, 1.25),
         ("sealing, ms", seal, 1000.0),
         ("one flip adds, ms", one_flip - scan, 1.0),

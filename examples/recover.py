@@ -43,7 +43,7 @@ folder = tempfile.TemporaryDirectory()
 checkpoint = Path(folder.name, "model.pt")
 torch.save(model.state_dict(), checkpoint)
 
-guard = bitmend.protect(model, backup=checkpoint, retire=True, recheck=True, scrub_rate=10e6)
+guard = bitmend.protect(model, backup=checkpoint, retire=True, scrub_rate=10e6)
 registry = CollectorRegistry()
 registry.register(GuardCollector(guard))
 

@@ -25,12 +25,11 @@ pub fn update(model: &Guarded, change: impl FnOnce(&mut VarStore)) {
 #[test]
 fn an_undeclared_change_is_an_error_that_writes_nothing() {
     let _alone = alone();
-    let changes: [fn(&mut Tensor); 5] = [
+    let changes: [fn(&mut Tensor); 4] = [
         |w| drop(w.get(0).get(0).fill_(3.0)),
-        |w| w.set_data(&w.copy()),
+        |w| w.set_data(&(&*w * 1.5)),
         |w| w.set_data(&w.to_kind(Kind::Half)),
         |w| w.set_data(&w.tr()),
-        |w| drop(w.data().resize_([4096, 4096])),
     ];
     for change in changes {
         let (model, mut weight) = small(Config::default());
@@ -45,7 +44,7 @@ fn an_undeclared_change_is_an_error_that_writes_nothing() {
             let Err(Error::WeightsChanged(error)) = attempt else { panic!("{attempt:?}") };
             assert_eq!(error.tensor, "fc.weight");
         }
-        model.reseal().unwrap();
+        model.accept().unwrap();
         assert!(model.scan(true).unwrap().clean);
         assert!(bytes(&weight) == changed);
     }
@@ -62,8 +61,52 @@ fn on_update_can_accept_a_change_or_undo_it() {
         assert_eq!(weight.double_value(&[0, 0]) == 3.0, kept);
     }
     let (model, mut weight) = small(Config::default().on_update(OnUpdate::Repair));
-    weight.set_data(&weight.copy());
-    assert!(matches!(model.scan(true), Err(Error::WeightsChanged(_))), "a move is no bit flip");
+    weight.set_data(&(&weight * 1.5));
+    assert!(matches!(model.scan(true), Err(Error::WeightsChanged(_))), "tch cannot put it back");
+}
+
+#[test]
+fn a_move_with_equal_bytes_is_no_change() {
+    let _alone = alone();
+    let moves: [fn(&mut Tensor); 2] =
+        [|w| w.set_data(&w.copy()), |w| drop(w.data().resize_([4096, 4096]))];
+    for relocate in moves {
+        let (model, mut weight) = small(Config::default());
+        let (clean, address) = (model.forward(&input()).unwrap(), weight.data_ptr());
+        relocate(&mut weight);
+        assert_ne!(weight.data_ptr(), address);
+        inject(&model, "flips=3,tensors=fc.weight");
+        assert_eq!(model.forward(&input()).unwrap(), clean);
+        assert_eq!(model.stats().repaired, 3);
+    }
+}
+
+#[test]
+fn a_forward_that_has_written_to_its_input_is_not_run_again() {
+    let _alone = alone();
+    for writes in [false, true] {
+        let store = VarStore::new(tch::Device::Cpu);
+        let weight = store.root().var("w", &[64], tch::nn::Init::Const(0.3));
+        let is_due = std::sync::atomic::AtomicBool::new(true);
+        let module = tch::nn::func(move |input| {
+            if is_due.swap(false, std::sync::atomic::Ordering::SeqCst) {
+                drop(weight.data().view_dtype(Kind::Int).get(5).bitwise_xor_(1 << 30));
+            }
+            if writes {
+                input.shallow_clone().g_add_scalar_(1.0) * &weight
+            } else {
+                input * &weight
+            }
+        });
+        let model = Guarded::new(module, store, Config::default()).unwrap();
+        let input = Tensor::ones([64], (Kind::Float, tch::Device::Cpu));
+        match model.forward(&input) {
+            Ok(answer) => assert!(!writes && answer.max().double_value(&[]) < 1.0),
+            Err(Error::Integrity(error)) => assert!(writes && error.retryable),
+            Err(error) => panic!("{error}"),
+        }
+        assert_eq!(input.double_value(&[0]), if writes { 2.0 } else { 1.0 });
+    }
 }
 
 #[test]

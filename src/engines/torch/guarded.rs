@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError};
 use std::time::SystemTime;
 
@@ -48,8 +48,10 @@ pub struct Guarded {
     variables: Shared,
     /// One for each module, unless it is TorchScript, which any number of threads can run.
     seats: Option<Seats>,
-    /// The weights have been listed, and may have moved, since the workers were pointed at them.
-    is_listed: Arc<AtomicBool>,
+    /// How often the weights have been listed, which they are whenever they have moved; and that
+    /// count when the workers were last pointed at them.
+    listings: Arc<AtomicU64>,
+    shared_at: AtomicU64,
     /// The last forward wrote to its input, so the next is likely to.
     writes_to_input: AtomicBool,
 }
@@ -77,10 +79,10 @@ impl Guarded {
         }
         let variables = Arc::new(Mutex::new(network.store.variables_.clone()));
         let is_script = network.as_script().is_some();
-        let is_listed = Arc::new(AtomicBool::new(false));
-        let (shared, listed) = (variables.clone(), is_listed.clone());
+        let listings = Arc::new(AtomicU64::new(0));
+        let (shared, listed) = (variables.clone(), listings.clone());
         let store =
-            Store { variables: shared, config: config.clone(), is_script, is_listed: listed };
+            Store { variables: shared, config: config.clone(), is_script, listings: listed };
         let protected = Protected::new(store, config)?;
         let seats = (!is_script).then(|| Seats::new(network.workers()));
         Ok(Self {
@@ -88,7 +90,8 @@ impl Guarded {
             network: RwLock::new(network),
             variables,
             seats,
-            is_listed,
+            listings,
+            shared_at: AtomicU64::new(1),
             writes_to_input: AtomicBool::new(false),
         })
     }
@@ -102,8 +105,10 @@ impl Guarded {
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
         self.run(&[input], |network| {
             // Tensors may have moved, in an update or out of stuck memory.
-            if self.is_listed.swap(false, SeqCst) {
+            let listings = self.listings.load(SeqCst);
+            if self.shared_at.load(SeqCst) != listings {
                 network.share_weights()?;
+                self.shared_at.store(listings, SeqCst);
             }
             network.turn().forward(input)
         })

@@ -2,7 +2,7 @@
 //! when torch has moved or updated one.
 
 use std::collections::{BTreeMap, HashSet};
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use tch::nn::Variables;
@@ -28,8 +28,8 @@ pub(super) struct Store {
     pub variables: Shared,
     pub config: Config,
     pub is_script: bool,
-    /// It is set by each listing.
-    pub is_listed: Arc<AtomicBool>,
+    /// It grows with each listing.
+    pub listings: Arc<AtomicU64>,
 }
 
 /// In the order of their names, so that a seed picks the same faults in every run.
@@ -50,7 +50,7 @@ pub(crate) fn regions(store: &tch::nn::VarStore) -> Vec<Region> {
 // memory. The protocol reads no other, except to inject a fault while it keeps updates away.
 unsafe impl Adapter for Store {
     fn weights(&self) -> Result<Weights> {
-        self.is_listed.store(true, SeqCst);
+        self.listings.fetch_add(1, SeqCst);
         let variables = lock(&self.variables).clone();
         let trained: HashSet<_> = (lock(&variables).trainable_variables.iter())
             .filter_map(|variable| Some(region("", &variable.tensor).ok()?.address))
