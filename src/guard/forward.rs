@@ -145,10 +145,10 @@ impl Protected {
     }
 
     fn start(&self, call: Call<'_>) -> Result<Option<Forward>> {
-        let came = Instant::now();
         self.revive_scrubber()?;
         let mut access = self.gate.enter(Access::Forward)?;
-        let attached = self.attached();
+        // A scan from before an update or an injection that this call has waited for is of no use.
+        let (came, attached) = (Instant::now(), self.attached());
         let (config, state) = (&attached.config, attached.state.lock());
         if state.is_unguarded() {
             drop(state);

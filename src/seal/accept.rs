@@ -183,12 +183,10 @@ fn is_rotten(devices: &mut [DeviceSeal], plans: &[Plan], config: &Config) -> Res
             let mut is_noise = false;
             for tile in tiles.into_keys() {
                 let bytes = seal.read(tile)?;
-                is_noise |= seal.holds_absurd(group, &bytes);
+                let is_absurd = seal.holds_absurd(group, &bytes);
+                is_noise |= is_absurd;
                 let has_run = bytes.chunk_by(|a, b| a == b).any(|run| run.len() > 64);
-                if !(seal.holds_absurd(group, &bytes)
-                    || has_run
-                    || seal.differences(tile)?.is_some())
-                {
+                if !(is_absurd || has_run || seal.differences(tile)?.is_some()) {
                     return Ok(false);
                 }
             }

@@ -9,7 +9,7 @@ use super::sample::{self, Sample};
 use crate::backend::memory::{self, Place};
 use crate::backend::{self, Backend, Change, CheckData, Findings, Layout, Lost, ranges};
 use crate::code::{Keys, mix};
-use crate::config::{Config, Policy};
+use crate::config::{Backup, Config, Policy};
 use crate::error::{Error, Result};
 use crate::stats::{Bounds, Float, Summary};
 
@@ -20,8 +20,8 @@ const CHECKSUM_BYTES: usize = 256 << 10;
 pub(crate) struct DeviceSeal {
     pub layout: Arc<Layout>,
     pub backend: Box<dyn Backend>,
-    /// One for each group of floats.
-    summaries: Vec<Option<Summary>>,
+    /// One for each group. Those of integers mean nothing.
+    summaries: Vec<Summary>,
     /// A hash of the bounds that `summaries` gave when they were fresh.
     bounds_hash: u64,
     /// One for each group.
@@ -35,7 +35,7 @@ pub(crate) struct DeviceSeal {
     pub(super) tainted: BTreeMap<usize, Taint>,
     /// The parity was computed over tiles that were not as sealed.
     pub(super) stale_parity: bool,
-    /// For each span, a number that it keeps for as long as it keeps its check data.
+    /// For the guard's own backup: for each span, a number that it keeps for as long as it keeps its check data.
     pub(super) span_ids: Vec<u64>,
     /// The tiles that scans had to leave damaged.
     pub(super) given_up: Lost,
@@ -50,8 +50,8 @@ pub(crate) struct DeviceSeal {
 }
 
 impl DeviceSeal {
-    /// Opens the back end. A group inherits all from the group of `old` that lay just where it does,
-    /// or else from its namesake if that had the same layout.
+    /// Opens the back end. A group inherits all from its namesake in `old` if that had the same
+    /// layout, or else from the group that lay just where it does.
     ///
     /// # Safety
     ///
@@ -70,9 +70,11 @@ impl DeviceSeal {
         let mut seal = Self {
             // SAFETY: passed on from the caller.
             backend: unsafe { backend::open(layout.clone(), policy, seed, engine, threads)? },
-            span_ids: layout.spans.iter().map(|_| SPANS.fetch_add(1, Relaxed)).collect(),
+            span_ids: (layout.spans.iter().filter(|_| config.backup == Backup::Copy))
+                .map(|_| SPANS.fetch_add(1, Relaxed))
+                .collect(),
             layout,
-            summaries: vec![None; groups],
+            summaries: vec![Summary::default(); groups],
             bounds_hash: 0,
             samples: vec![Sample::default(); groups],
             checksums: BTreeMap::new(),
@@ -107,14 +109,14 @@ impl DeviceSeal {
         for (group, now) in layout.groups.iter().enumerate() {
             let first = &layout.regions[now.regions[0]];
             let namesake = by_name.get(first.name()).filter(|(old, _)| old.has_layout_of(first));
-            let origins = [by_place.get(&layout.start_of(group)), namesake.map(|(_, group)| group)];
+            let origins = [namesake.map(|(_, group)| group), by_place.get(&layout.start_of(group))];
             let fits = |origin: &&usize| shape(before, **origin) == shape(&layout, group);
             let Some(&origin) = origins.into_iter().flatten().find(fits) else { continue };
             // Tensors that were tied may have come apart, and then only the first is the old span.
             let is_first = taken.insert(origin);
             for (&from, &to) in before.groups[origin].spans.iter().zip(&now.spans) {
                 spans.push((from, to));
-                if is_first {
+                if is_first && !self.span_ids.is_empty() {
                     self.span_ids[to] = old.span_ids[from];
                 }
             }
@@ -139,7 +141,7 @@ impl DeviceSeal {
         config: &Config,
     ) -> Result<()> {
         for (&group, summary) in groups.iter().zip(self.backend.summarise(groups)?) {
-            self.summaries[group] = summary;
+            self.summaries[group] = summary.unwrap_or_default();
         }
         self.set_bounds(config)?;
         if config.policy == Policy::Exact {
@@ -250,7 +252,7 @@ impl DeviceSeal {
 
     /// The sealed statistics of a group of floats.
     pub(super) fn summary(&self, group: usize) -> Option<(Float, Summary)> {
-        Float::of(self.layout.groups[group].dtype).zip(self.summaries[group])
+        Float::of(self.layout.groups[group].dtype).map(|float| (float, self.summaries[group]))
     }
 
     fn derive_bounds(&self, threshold: f64) -> Vec<Option<Bounds>> {

@@ -91,8 +91,8 @@ impl Seal {
         self.devices.iter().flat_map(|seal| &seal.layout.regions)
     }
 
-    /// True if these regions are the sealed ones, but perhaps in memory that is new to the seal. Each
-    /// then keeps its own check data.
+    /// True if these regions are the sealed ones, but perhaps in other memory. Each then keeps its
+    /// own check data.
     pub fn has_the_form_of(&self, regions: &[Region]) -> bool {
         let runs =
             |region: &Region| Some((region.clone(), runs_to_guard(region, &self.config).ok()?));
@@ -100,8 +100,6 @@ impl Seal {
         let is_alike = |old: &Layout| {
             let here = guarded.iter().filter(|(region, _)| region.device == old.device);
             let new = Layout::new(old.device, here.cloned().collect());
-            let starts =
-                BTreeSet::from_iter((0..old.groups.len()).map(|group| old.start_of(group)));
             let is_same = |(a, b): (&Region, &Region)| a.name == b.name && a.has_layout_of(b);
             let offsets = |layout: &Layout, group| {
                 Vec::from_iter(layout.regions_of(group).map(|r| r.address - layout.start_of(group)))
@@ -111,8 +109,6 @@ impl Seal {
                 && (0..old.groups.len()).all(|group| {
                     old.groups[group].regions == new.groups[group].regions
                         && offsets(old, group) == offsets(&new, group)
-                        && (new.start_of(group) == old.start_of(group)
-                            || !starts.contains(&new.start_of(group)))
                 })
         };
         guarded.len() == self.regions().count()

@@ -170,7 +170,7 @@ fn small_engine(target: Target) -> Engine {
 #[test]
 fn every_scenario_passes() {
     for target in tuned_targets() {
-        scenario::run_all(&maker(target, true), target.device != Device::Cpu);
+        scenario::run_all(&maker(target, true), target.device != Device::Cpu, false);
     }
 }
 

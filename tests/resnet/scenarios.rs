@@ -105,7 +105,7 @@ fn make(values: &Values, hook: Hook, config: Config) -> Box<dyn Subject> {
 #[test]
 fn every_scenario_passes() {
     let _alone = alone();
-    scenario::run_all(&make, false);
+    scenario::run_all(&make, false, true);
 }
 
 #[test]

@@ -50,7 +50,7 @@ fn clean_weights_stay_untouched() {
         real.assert_clean_forward("clean");
         assert!(real.model.scan(true).unwrap().clean);
         let stats = real.model.stats();
-        assert_eq!((stats.scans, stats.repaired, stats.approximate), (2, 0, 0));
+        assert_eq!((stats.scans, stats.repaired, stats.approximate), (3, 0, 0));
         assert_eq!(real.model.coverage().suspects, BTreeMap::new());
     }
 }

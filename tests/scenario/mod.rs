@@ -174,7 +174,11 @@ impl Run {
         };
         match how {
             "record" | "hide" => write(),
-            _ => catch_unwind(AssertUnwindSafe(|| subject.updating(&update))).unwrap_or(Ok(()))?,
+            _ => match catch_unwind(AssertUnwindSafe(|| subject.updating(&update))) {
+                // tch turns the panic into an error.
+                Err(_) | Ok(Err(Error::Model(_))) if how == "interrupt" => {}
+                updated => updated.unwrap()?,
+            },
         }
         self.written[tensor] = change(self.written[tensor].clone());
         Ok(())
@@ -309,10 +313,12 @@ fn expand(line: &str) -> Vec<String> {
     line[start..end].split('|').flat_map(with).collect()
 }
 
-/// Runs the table, and then names every line that has failed.
-pub fn run_all(make: Make<'_>, is_gpu: bool) {
+/// Runs the table, and then names every line that has failed. An engine that `reruns` a spoilt forward
+/// meets all three failures of a stuck cell in one call, so the lines that count them are left out.
+pub fn run_all(make: Make<'_>, is_gpu: bool, reruns: bool) {
     let lines = include_str!("../scenarios.txt").lines();
     let lines = lines.filter(|line| !line.is_empty() && !line.starts_with('#')).flat_map(expand);
+    let lines = lines.filter(|line| !(reruns && line.contains("retry, degraded")));
     let fails = |line: &String| {
         let (options, steps) = line.split_once(": ").unwrap();
         let run = || {
