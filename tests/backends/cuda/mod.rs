@@ -9,6 +9,8 @@ mod double;
 mod emulated;
 mod forward;
 mod graphs;
+mod own_writes;
+mod recheck;
 pub mod rig;
 
 use std::sync::OnceLock;

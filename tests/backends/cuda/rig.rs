@@ -96,6 +96,10 @@ impl Lane {
         driver!(self.gpu, cuMemcpyDtoDAsync_v2(to as u64, from as u64, len, handle(self.stream)));
     }
 
+    pub fn wait(self) {
+        driver!(self.gpu, cuStreamSynchronize(handle(self.stream)));
+    }
+
     pub fn is_idle(self) -> bool {
         // SAFETY: as in `driver!`.
         unsafe {

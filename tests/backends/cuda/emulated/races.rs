@@ -84,6 +84,46 @@ fn no_answer_is_accepted_on_a_tile_that_another_stream_failed_to_mend() {
     assert_eq!(accepted_on_damage(Config::default(), wipe), [[], []] as [[u64; 0]; 2]);
 }
 
+/// A third stream overwrites `len` bytes at any moment. Returns how many wrong answers were accepted,
+/// and how many right ones.
+fn accepted_under_fire(config: Config, len: usize) -> [usize; 2] {
+    let Some((target, gpu, double)) = interleaving_double() else { return [0; 2] };
+    let (model, striker) = (Model::f32(target, &[1000]), gpu.stream());
+    let guard = model.guard(config);
+    let clients =
+        [false, true, false].map(|captured| Client::new(&model, &guard, gpu.stream(), captured));
+    let mut accepted = [0; 2];
+    for seed in 1..=SEEDS {
+        double.interleave(gpu.ordinal, seed);
+        let verdicts = clients.each_ref().map(Client::start);
+        // Each of these takes one turn of the schedule, so they put the fault off.
+        (0..seed * seed % 67).for_each(|_| striker.fill(model.memory.start(), 0, 0));
+        striker.fill(model.memory.start() + 4 * seed as usize, 0x7e, len);
+        let verdicts = verdicts.map(|verdict| verdict().is_ok());
+        double.interleave(gpu.ordinal, 0);
+        for (client, _) in clients.iter().zip(verdicts).filter(|&(_, is_accepted)| is_accepted) {
+            accepted[usize::from(client.output.read() == model.kept)] += 1;
+        }
+        guard.scan(true).unwrap();
+        model.memory.write(0, &model.kept);
+        assert!(guard.scan(true).unwrap().clean && guard.poll().unwrap().clean);
+    }
+    accepted
+}
+
+#[test]
+fn no_answer_is_accepted_on_a_fault_that_strikes_at_any_moment() {
+    if interleaving_double().is_none() {
+        return;
+    }
+    let [wrong, _] = accepted_under_fire(Config::default().recheck(false), 4);
+    assert!(wrong > 0, "one scan lets some through");
+    for len in [4, 400] {
+        let [wrong, right] = accepted_under_fire(Config::default(), len);
+        assert!(wrong == 0 && right > 0, "{wrong} wrong and {right} right, with {len} bytes");
+    }
+}
+
 #[test]
 fn no_answer_is_accepted_ahead_of_the_exponent_repair() {
     let Some((target, gpu, double)) = interleaving_double() else { return };
