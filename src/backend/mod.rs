@@ -23,7 +23,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub(crate) use check_data::CheckData;
-pub(crate) use cuda::{Receipt, Ticket};
+pub(crate) use cuda::{Graphs, Receipt, Ticket};
 pub(crate) use findings::{Change, Findings, Lost};
 pub(crate) use layout::{Layout, ranges};
 
@@ -156,6 +156,9 @@ pub(crate) trait Queue: Any {
     /// Takes over the graphs of a suspended back end, if it guarded the very same memory. Returns
     /// false if it has graphs that cannot be taken over. Their replays are [`Exposure::Unscanned`].
     fn succeed(&mut self, old: &mut dyn Queue) -> Result<bool>;
+
+    /// The graphs of a suspended back end, for when none succeeds it. They can still be replayed.
+    fn graphs(&self) -> Graphs;
 
     /// The addresses through which graphs find the check data.
     fn control_block(&self) -> Range<usize>;

@@ -30,7 +30,7 @@ pub(crate) use self::queued::Tickets;
 pub(crate) use self::repair::ScanResult;
 pub(crate) use self::sample::{Difference, Sampled, TensorChange};
 use self::stuck::Cells;
-use crate::backend::{Findings, memory};
+use crate::backend::{Findings, Graphs, memory};
 use crate::checkpoint::sidecar;
 use crate::config::Config;
 use crate::error::{Cause, Error, IntegrityError, Result};
@@ -59,6 +59,8 @@ pub(crate) struct Seal {
     /// Policy `zscore` has rewritten elements since they were loaded.
     has_guessed: bool,
     cells: Cells,
+    /// The CUDA graphs on devices that all weights have left.
+    left_graphs: Vec<Graphs>,
     backup: Option<Backup>,
     /// The device and the tile where the scrubber goes on.
     scrubbed: (usize, usize),
@@ -207,11 +209,13 @@ impl Seal {
     fn install(&mut self, mut opened: layout::Opened) -> Result<()> {
         for old in &mut self.devices {
             let device = old.layout.device;
+            let Some(old) = old.backend.queue() else { continue };
             let new = opened.devices.iter_mut().find(|new| new.layout.device == device);
-            let queues = new.and_then(|new| new.backend.queue().zip(old.backend.queue()));
-            if let Some((new, old)) = queues
-                && !new.succeed(old)?
-            {
+            let Some(new) = new.and_then(|new| new.backend.queue()) else {
+                self.left_graphs.extend(Some(old.graphs()).filter(|graphs| !graphs.is_empty()));
+                continue;
+            };
+            if !new.succeed(old)? {
                 let text =
                     format!("weights on {device} have moved: capture your CUDA graphs again");
                 self.notices.push(Line::new("graphs", text));

@@ -130,6 +130,10 @@ impl Seal {
         for number in 0..self.devices.len() {
             self.fetch(number, &mut dirty, |queue, findings| queue.poll(findings))?;
         }
+        for graphs in &self.left_graphs {
+            dirty.exposure = dirty.exposure.max(Some(graphs.poll()?));
+        }
+        self.left_graphs.retain(|graphs| !graphs.is_empty());
         Ok(dirty)
     }
 

@@ -14,7 +14,7 @@ use crate::error::Result;
 
 /// Clones share one list, which needs nothing of any back end.
 #[derive(Clone)]
-pub(super) struct Graphs {
+pub(crate) struct Graphs {
     context: &'static Context,
     list: Arc<Mutex<List>>,
 }
@@ -50,20 +50,31 @@ impl Graphs {
         list.slots.push(slot);
     }
 
-    /// Waits for the scans of the replays so far, and returns the worst since the last poll.
-    pub(super) fn wait(&self) -> Result<Exposure> {
+    /// Waits for the scans of the replays so far.
+    pub(super) fn wait(&self) -> Result<()> {
         let mut list = lock(&self.list);
         for slot in list.slots.iter().filter(|slot| !slot.is_abandoned()) {
             // SAFETY: events are never destroyed.
             unsafe { self.context.enter()?.wait_for(slot.event)? };
         }
         list.collect();
-        Ok(list.worst)
+        Ok(())
     }
 
     /// Returns the worst that [`Self::wait`] has seen, and forgets it.
     pub(super) fn take_worst(&self) -> Exposure {
         replace(&mut lock(&self.list).worst, Exposure::None)
+    }
+
+    /// For a device that has no back end any more: the worst of the replays since the last poll.
+    pub fn poll(&self) -> Result<Exposure> {
+        self.wait().map(|()| self.take_worst())
+    }
+
+    /// True once all graphs are gone, and nothing is left to say of their replays.
+    pub fn is_empty(&self) -> bool {
+        let list = lock(&self.list);
+        list.slots.is_empty() && list.worst == Exposure::None
     }
 
     /// A new seal does not make good the answers of earlier replays, but its tables are whole.

@@ -26,7 +26,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use self::control::Control;
 use self::driver::Context;
 use self::gpu::{Buffer, Gpu};
-use self::graphs::Graphs;
+pub(crate) use self::graphs::Graphs;
 use self::job::{Job, Kernel, Status};
 use self::slots::Slot;
 pub(crate) use self::slots::{Receipt, Ticket};

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use super::gpu::Gpu;
 use super::job::{Job, Kernel};
 use super::slots::Slot;
-use super::{Cuda, Receipt, Ticket};
+use super::{Cuda, Graphs, Receipt, Ticket};
 use crate::backend::{Exposure, Findings, Lost, Queue};
 use crate::choices::Policy;
 use crate::error::{Error, Result};
@@ -210,7 +210,7 @@ impl Queue for Cuda {
         let Some(old) = (old as &mut dyn std::any::Any).downcast_mut::<Self>() else {
             return Ok(true);
         };
-        self.graphs = old.graphs.for_next_seal();
+        self.graphs = old.graphs();
         if !old.captured {
             return Ok(true);
         }
@@ -224,6 +224,10 @@ impl Queue for Cuda {
         swap(&mut self.control, &mut old.control);
         (self.captured, self.untracked, old.captured) = (true, old.untracked, false);
         self.control.point(&self.context.enter()?, self.job.base).map(|()| true)
+    }
+
+    fn graphs(&self) -> Graphs {
+        self.graphs.for_next_seal()
     }
 
     fn control_block(&self) -> Range<usize> {
