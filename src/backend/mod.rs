@@ -142,6 +142,10 @@ pub(crate) trait Queue: Any {
     /// Hands over what a queued scan found. If it found nothing new, the device is not asked.
     fn collect(&mut self, receipt: &Receipt, findings: &mut Findings) -> Result<()>;
 
+    /// True if the changes to weights that have been handed over are just those that came before
+    /// the receipt's forward.
+    fn is_unchanged_since(&self, receipt: &Receipt) -> bool;
+
     /// Waits for replayed scans and those whose ticket was dropped, and hands over what they found.
     /// The answer is the worst of the replays since the last poll, under this seal or an earlier one.
     fn poll(&mut self, findings: &mut Findings) -> Result<Exposure>;

@@ -13,7 +13,7 @@ use crate::config::{OnFailure, Statistics};
 use crate::device::Stream;
 use crate::error::{Cause, Error, IntegrityError, Result};
 use crate::report::Report;
-use crate::seal::{Gpus, ScanRequest, Tickets, Tiles};
+use crate::seal::{Gpus, ScanRequest, Seal, Tickets, Tiles};
 
 /// How many times a forward runs before the guard gives up.
 const TRIES: usize = 3;
@@ -325,8 +325,8 @@ impl Forward {
         let state = attached.state.lock();
         state.require_agreement()?;
         state.require_sound()?;
-        // Without a queued check, nothing tells when another thread's scan on a GPU made its repairs.
-        let is_in_doubt = checks && !is_checked_on_gpus && !streams.is_empty() && !self.was_alone;
+        // Without a queued check, a repair on another stream shows only in the count.
+        let is_in_doubt = checks && !is_checked_on_gpus && !streams.is_empty();
         if is_in_doubt && state.stats.changes() != self.changes {
             spoilt.get_or_insert(IntegrityError::new(Cause::ChangedDuringForward, Vec::new()));
         }
@@ -344,7 +344,12 @@ impl Forward {
         let is_checked = is_wanted && self.enqueue_check()?;
         let receipts = attached.runtime.block_on(|| std::mem::take(&mut self.tickets).wait())?;
         let _turn = attached.gate.enter(Access::Scan)?;
-        let collected = attached.collect(|seal| seal.collect(&receipts), context);
+        let fetch = |seal: &mut Seal| {
+            let dirty = seal.collect(&receipts)?;
+            self.changes = seal.changes_before(&receipts, &dirty).unwrap_or(self.changes);
+            Ok(dirty)
+        };
+        let collected = attached.collect(fetch, context);
         let mut state = attached.state.lock();
         if is_checked && self.streams.len() == state.listing.devices.len() {
             state.count_scan(start.elapsed());

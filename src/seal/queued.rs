@@ -124,6 +124,20 @@ impl Seal {
         Ok(dirty)
     }
 
+    /// The count of changed elements once `dirty`, which [`Self::collect`] has just
+    /// returned, is counted. `None` unless all those repairs came before the receipts' forward.
+    pub fn changes_before(&mut self, receipts: &Receipts, dirty: &DirtyTiles) -> Option<u64> {
+        let is_unchanged = |(number, receipt): &(usize, Receipt)| {
+            self.devices[*number].backend.queue().is_some_and(|q| q.is_unchanged_since(receipt))
+        };
+        let are_earlier =
+            receipts.generation == self.generation && receipts.receipts.iter().all(is_unchanged);
+        let findings = dirty.devices.iter().map(|found| &found.findings);
+        are_earlier.then(|| {
+            self.stats.changes() + findings.map(|f| f.repaired + f.approximate).sum::<u64>()
+        })
+    }
+
     /// Waits for the scans in replayed graphs, and fetches what they have found.
     pub fn collect_replays(&mut self) -> Result<DirtyTiles> {
         let mut dirty = DirtyTiles { exposure: Some(Exposure::None), ..DirtyTiles::default() };

@@ -13,6 +13,7 @@ use super::slots::Slot;
 use super::{Cuda, Graphs, Receipt, Ticket};
 use crate::backend::{Exposure, Findings, Lost, Queue};
 use crate::choices::Policy;
+use crate::code::mix;
 use crate::error::{Error, Result};
 
 impl Cuda {
@@ -160,10 +161,15 @@ impl Queue for Cuda {
         self.doubt_known(receipt.exposure);
         // A replay may have been the one to see that lost tiles are whole again.
         let healed = receipt.exposure == Exposure::None && !self.fetched.lost.is_empty();
-        if self.news || healed {
+        if self.news || healed || !self.is_unchanged_since(receipt) {
             self.fetch(&self.context.enter()?)?;
         }
         self.hand_over(findings)
+    }
+
+    fn is_unchanged_since(&self, receipt: &Receipt) -> bool {
+        let changes = self.seen.logged.wrapping_add(self.seen.weights_lost_or_recovered);
+        mix(self.job.base).wrapping_add(changes) == receipt.note
     }
 
     fn poll(&mut self, findings: &mut Findings) -> Result<Exposure> {

@@ -105,6 +105,8 @@ pub(crate) struct Ticket {
 /// The worst that a ticket's scans have said.
 pub(crate) struct Receipt {
     pub exposure: Exposure,
+    /// What the scan ahead of the forward has noted; see `kernels/forward.cuh`.
+    pub(super) note: u64,
 }
 
 impl Ticket {
@@ -119,7 +121,8 @@ impl Ticket {
         // SAFETY: events are never destroyed.
         unsafe { self.context.enter()?.wait_for(self.slot.event)? };
         self.slot.waited.store(true, SeqCst);
-        Ok(Receipt { exposure: self.slot.verdict().exposure() })
+        let verdict = self.slot.verdict();
+        Ok(Receipt { exposure: verdict.exposure(), note: verdict.note })
     }
 }
 
