@@ -230,6 +230,8 @@ def accepted(call):
 
 @real_gpu("streams that lag")
 def test_an_eager_forward_beside_a_replay_is_never_accepted_on_damage(net, x):
+    # So that a spoilt forward is refused, and not run again.
+    net.conv.register_forward_hook(lambda *_: None)
     guard = bitmend.protect(net)
     graph, output = capture(net, x)
     expected, streams, refused = output.clone(), [torch.cuda.Stream() for _ in range(2)], 0

@@ -37,7 +37,8 @@ fn forwards_that_ran_ahead_of_the_parity_are_refused_as_retryable() {
         assert!(error.retryable && error.damaged[0].tensor == "t1", "{error}");
         assert!(error.to_string().contains("run the forward again") && model.is_intact());
     }
-    assert!(guard.finish(before).unwrap().clean && forward(&guard, streams[0]).unwrap().clean);
+    assert!(integrity(guard.finish(before)).retryable, "it may have overlapped the damage");
+    assert!(forward(&guard, streams[0]).unwrap().clean);
     assert_eq!(guard.stats().repaired, 7500);
 }
 
@@ -161,12 +162,12 @@ fn tables_outlive_the_scans_in_flight() {
     let (lane, model) = (gpu.stream(), Model::f32(target, &[5000]));
     // SAFETY: the model outlives the guard.
     let reseal = |guard: &Guard| unsafe { guard.reseal(model.regions.clone()) }.unwrap();
-    for end in [&reseal as &dyn Fn(&Guard), &Guard::detach] {
+    for (end, stands) in [(&reseal as &dyn Fn(&Guard), false), (&Guard::detach, true)] {
         let guard = model.guard(Config::default());
         model.memory.flip(3);
         let pending = guard.begin(&[lane.stream()]).unwrap();
         end(&guard);
-        guard.finish(pending).unwrap();
+        assert_eq!(guard.finish(pending).is_ok(), stands);
         assert!(model.is_intact() && guard.stats().repaired == 1);
     }
     let guard = model.guard(Config::default());
@@ -184,7 +185,7 @@ fn tables_outlive_the_scans_in_flight() {
 }
 
 #[test]
-fn one_guard_scans_each_device_once() {
+fn one_guard_scans_all_its_devices_together() {
     let Some(((first, gpu), (second, other))) = own_device().zip(own_device()) else { return };
     let models = [REFERENCE, first, second].map(|target| Model::f32(target, &[1000]));
     let region = |(model, n): (&Model, u8)| {
@@ -196,7 +197,7 @@ fn one_guard_scans_each_device_once() {
     let guard = guard.unwrap();
     models.iter().for_each(|model| model.memory.flip(40));
     let pending = guard.begin(&[gpu.stream().stream(), other.stream().stream()]).unwrap();
-    assert_eq!((guard.finish(pending).unwrap().repaired, guard.stats().scans), (3, 1));
+    assert_eq!((guard.finish(pending).unwrap().repaired, guard.stats().scans), (3, 2));
     assert!(models.iter().all(Model::is_intact));
 
     let mut current = std::ptr::dangling_mut();
@@ -268,10 +269,10 @@ fn the_log_goes_round_and_loses_no_event() {
 }
 
 #[test]
-fn recheck_and_live_statistics_come_after_the_work_on_the_forwards_stream() {
+fn the_second_scan_and_live_statistics_come_after_the_work_on_the_forwards_stream() {
     let Some((target, gpu)) = own_device() else { return };
     let (lane, model) = (gpu.stream(), Model::f32(target, &[100]));
-    let guard = model.guard(Config::default().recheck(true));
+    let guard = model.guard(Config::default());
     let pending = guard.begin(&[lane.stream()]).unwrap();
     lane.fill(model.memory.start(), 0, 4);
     assert!(integrity(guard.finish(pending)).retryable && model.is_intact());

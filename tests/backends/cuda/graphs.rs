@@ -173,7 +173,7 @@ fn live_statistics_refuse_a_capture_without_ruining_it() {
 }
 
 #[test]
-fn a_graph_scans_every_tile_whatever_the_fraction_and_refuses_recheck() {
+fn a_graph_scans_every_tile_whatever_the_fraction() {
     let Some((target, gpu)) = own_device() else { return };
     let (lane, model) = (gpu.stream(), Model::f32(target, &[30_000]));
     let guard = model.guard(Config::default().scan_fraction(0.1));
@@ -181,10 +181,6 @@ fn a_graph_scans_every_tile_whatever_the_fraction_and_refuses_recheck() {
     let flipped = model.inject("flips=20", 1).unwrap().changes().len();
     graph.replay();
     assert!(guard.poll().unwrap().events.len() == flipped && model.is_intact());
-
-    let (guard, mut refusal) = (model.guard(Config::default().recheck(true)), None);
-    lane.capture(|| refusal = guard.begin(&[lane.stream()]).err());
-    assert!(refusal.unwrap().to_string().starts_with("recheck cannot be captured"));
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use bitmend::adapter::{Adapter, Hold, OwnWrites, Protected, Weight, Weights};
-use bitmend::{Config, DType, Device, Policy, Result, Stream};
+use bitmend::{Config, DType, Device, Policy, Result, Stream, internals};
 
 use super::own_device;
 use super::rig::{Gpu, Graph, Lane};
@@ -164,15 +164,17 @@ fn a_capture_survives_whatever_was_repaired_just_before_it() {
 fn a_capture_survives_a_repair_by_the_scrubber_in_the_middle_of_it() {
     let Some((target, gpu)) = own_device() else { return };
     let (engine, other) = (Engine::new((target, gpu)), gpu.stream());
-    let protected = Protected::new(engine.clone(), Config::default().scrub_rate(1e8)).unwrap();
-    let wrong = Memory::new(target, &[0; 4]);
+    let config = internals::scrubbed_by_hand(Config::default().scrub_rate(1e9));
+    let protected = Protected::new(engine.clone(), config).unwrap();
+    let wrong = Memory::new(target, &sealed()[..4]);
+    wrong.flip(30);
     let mode = cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
     let graph = engine.lane.capture_in(mode, || {
         other.copy(engine.memory(WEIGHT).start(), wrong.start(), 4);
         other.wait();
-        while protected.stats().repaired == 0 {
-            std::thread::sleep(std::time::Duration::from_millis(1));
-        }
+        // One round finds the flip, and the next repairs it.
+        let _pauses = [(); 2].map(|()| internals::scrub(&protected));
+        assert_eq!(protected.stats().repaired, 1);
         run(&protected, || ()).unwrap();
     });
     graph.replay();
@@ -191,6 +193,23 @@ fn a_forward_that_writes_or_moves_weights_ruins_no_capture_on_another_stream() {
         run(&protected, || engine.write_cache(&input)).unwrap();
         run(&protected, || engine.put(WEIGHT, &new)).unwrap();
     });
+}
+
+#[test]
+fn a_forward_that_writes_is_refused_for_a_repair_beside_it_but_not_for_one_ahead_of_it() {
+    let Some((target, gpu)) = own_device() else { return };
+    let (engine, input) = (Engine::new((target, gpu)), Memory::new(target, &[1; 40]));
+    let protected = Protected::new(engine.clone(), Config::default()).unwrap();
+    let (graph, weight) = (engine.capture(&protected, || ()), engine.memory(WEIGHT));
+    weight.flip(30);
+    run(&protected, || engine.write_cache(&input)).unwrap();
+    let struck = run(&protected, || {
+        weight.flip(30);
+        graph.replay();
+        assert!(weight.read() == sealed());
+        engine.write_cache(&input);
+    });
+    assert!(integrity(struck).retryable && protected.stats().repaired == 2);
 }
 
 #[test]

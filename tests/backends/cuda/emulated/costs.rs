@@ -35,24 +35,27 @@ static ALLOCATOR: PerThread = PerThread;
 fn a_clean_forward_costs_the_same_few_calls_for_1_tensor_and_for_1000() {
     let Some((target, gpu, double)) = own_double() else { return };
     let lane = gpu.stream();
-    for (policy, launches) in [(Policy::Exact, 3), (Policy::ZScore, 2)] {
+    let cases = [(Policy::Exact, true, 3), (Policy::ZScore, true, 2), (Policy::ZScore, false, 2)];
+    for (policy, recheck, launches) in cases {
+        let config = Config::default().policy(policy);
+        let config = if recheck { config } else { config.recheck(false) };
         let mut seals = Vec::new();
         for tensors in [1, 1000] {
             let model = Model::f32(target, &vec![50; tensors]);
-            let (guard, calls) = double.trace(|| model.guard(Config::default().policy(policy)));
+            let (guard, calls) = double.trace(|| model.guard(config.clone()));
             seals.push(calls.iter().filter(|&call| call == "cuLaunchKernel").count());
+            let scan = [&["cuStreamIsCapturing"], &vec!["cuLaunchKernel"; launches][..]].concat();
+            let scan = [&scan[..], &["cuEventRecord"]].concat();
             for _ in 0..2 {
                 let (pending, calls) = double.trace(|| guard.begin(&[lane.stream()]).unwrap());
-                let mut expected = vec!["cuStreamIsCapturing"];
-                expected.extend(vec!["cuLaunchKernel"; launches]);
-                expected.push("cuEventRecord");
-                assert_eq!(calls, expected);
+                assert_eq!(calls, scan);
 
-                // The forward, which `finish` must not wait for.
+                // The forward.
                 lane.fill(model.memory.start(), 0, 0);
                 let (report, calls) = double.trace(|| guard.finish(pending).unwrap());
-                assert_eq!(calls, ["cuEventSynchronize"]);
-                assert!(report.clean && !lane.is_idle());
+                let second = if recheck { &scan[..] } else { &[] };
+                assert_eq!(calls, [second, &["cuEventSynchronize"]].concat());
+                assert!(report.clean && lane.is_idle() == recheck);
             }
             let before = ALLOCATIONS.get();
             forward(&guard, lane.stream()).unwrap();
@@ -74,9 +77,9 @@ fn a_repair_costs_one_launch_to_see_that_it_has_held_and_no_allocation() {
     let count = |name| count(&calls, name);
     assert_eq!(
         (count("cuLaunchKernel"), count("cuMemAlloc"), count("cuCtxSynchronize")),
-        (4, 0, 0)
+        (7, 0, 0)
     );
-    assert_eq!(double.trace(|| forward(&guard, stream).unwrap()).1.len(), 6);
+    assert_eq!(double.trace(|| forward(&guard, stream).unwrap()).1.len(), 11);
 }
 
 #[test]
@@ -88,7 +91,7 @@ fn damage_that_was_given_up_costs_no_more_than_none() {
     guard.scan(true).unwrap();
     for _ in 0..2 {
         let (report, calls) = double.trace(|| forward(&guard, stream).unwrap());
-        assert_eq!((report.approximate, calls.len()), (2 * 4096, 6));
+        assert_eq!((report.approximate, calls.len()), (2 * 4096, 11));
     }
 }
 

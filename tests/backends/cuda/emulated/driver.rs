@@ -64,7 +64,7 @@ fn the_toolkits_stub_is_passed_over() {
 }
 
 #[test]
-fn a_capture_holds_only_the_launches_and_an_event() {
+fn a_capture_holds_only_the_launches_and_an_event_for_each_scan() {
     let Some((target, gpu, double)) = own_double() else { return };
     let (lane, model) = (gpu.stream(), Model::f32(target, &[100]));
     let guard = model.guard(Config::default());
@@ -72,7 +72,8 @@ fn a_capture_holds_only_the_launches_and_an_event() {
         let (_, calls) = double.trace(|| forward(&guard, lane.stream()).unwrap());
         let nodes =
             calls.iter().filter(|call| !call.contains("Captur") && !call.contains("Object"));
-        assert!(nodes.eq(["cuLaunchKernel"; 3].iter().chain(&["cuGraphAddEventRecordNode"])));
+        let scan = ["cuLaunchKernel"; 3].iter().chain(&["cuGraphAddEventRecordNode"]);
+        assert!(nodes.eq(scan.clone().chain(scan)));
     });
 }
 

@@ -171,7 +171,7 @@ fn scans_that_meet_on_a_flip_repair_it_ahead_of_all_their_forwards_and_report_it
 }
 
 #[test]
-fn a_look_takes_nothing_from_the_scans_beside_it() {
+fn the_scrubber_hides_no_repair_from_the_scans_beside_it_and_counts_none_twice() {
     let Some((target, gpu, double)) = interleaving_double() else { return };
     let model = Model::f32(target, &[1000]);
     let config = Config::default().scrub_rate(1e9);
@@ -182,9 +182,9 @@ fn a_look_takes_nothing_from_the_scans_beside_it() {
         double.interleave(gpu.ordinal, seed);
         let verdict = client.start();
         bitmend::internals::scrub(&guard);
-        let report = verdict().unwrap();
+        verdict().unwrap();
         double.interleave(gpu.ordinal, 0);
-        assert_eq!((report.repaired, report.events.len()), (1, 1), "seed {seed}");
+        assert_eq!([guard.stats().repaired, guard.history().len() as u64], [seed; 2]);
         assert!(client.output.read() == model.kept);
     }
 }
