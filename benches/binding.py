@@ -31,7 +31,7 @@ def main() -> None:
     model, images = resnet50().eval(), torch.randn(1, 3, 224, 224)
     forward = model.forward
     model.nothing = lambda: None
-    guard = bitmend.protect(model, methods="nothing")
+    guard = bitmend.protect(model, methods="nothing", recheck=False)
 
     def evict() -> None:
         """Leaves the caches and torch's threads as a scan finds them in service."""

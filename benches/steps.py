@@ -73,7 +73,8 @@ def delays(model: Any, fraction: float, flips: int) -> list[int]:
         due = step + rng.randint(2, 9)
 
     guard = bitmend.protect(model, every_step=True, scan_fraction=fraction, on_event=on_event)
-    with guard, model.register_forward_hook(after_step), suppress(Done):
+    # A call in which a flip was found ends with an IntegrityError.
+    with guard, model.register_forward_hook(after_step), suppress(Done, bitmend.IntegrityError):
         generate(model, 80 * flips)
     return found
 
