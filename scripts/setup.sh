@@ -52,7 +52,8 @@ need_test_packages() {
         PIL:pillow safetensors:safetensors timm:timm transformers:transformers \
         gguf:gguf onnx:onnx onnxruntime:onnxruntime peft:peft accelerate:accelerate \
         torchao:torchao optimum.quanto:optimum-quanto bitsandbytes:bitsandbytes \
-        prometheus_client:prometheus-client pytorchfi:pytorchfi==0.6.0 "ray:ray==$RAY_VERSION"
+        prometheus_client:prometheus-client pytorchfi:pytorchfi==0.6.0 "ray:ray==$RAY_VERSION" \
+        open_clip:open_clip_torch diffusers:diffusers ultralytics:ultralytics gevent:gevent trio:trio
     "$PYTHON" -c 'import importlib.metadata, sys
 sys.exit(importlib.metadata.version("ray") != sys.argv[1])' "$RAY_VERSION" && return
     say "Installing ray==$RAY_VERSION from PyPI into .deps/venv, in the place of another version"

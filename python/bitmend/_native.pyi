@@ -6,7 +6,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from ._campaign.compare import Detection
-from ._campaign.run import Request
+from ._campaign.job import Request
 from ._core.engine import Engine, Region, Trace
 from ._core.report import Change, Coverage, Event, Health, Report, Stats
 from ._core.settings import Settings
@@ -105,6 +105,15 @@ class Watch:
         norms: Sequence[dict[str, Any]],
     ) -> Self: ...
     def unchanged(self) -> bool: ...
+
+@final
+class StateWatch:
+    def __new__(
+        cls, dicts: Sequence[tuple[dict[Any, Any], set[str] | None]], lists: Sequence[list[Any]]
+    ) -> Self: ...
+    def unchanged(self) -> bool: ...
+
+def checksum(address: int, length: int) -> int: ...
 
 @final
 class Trials:

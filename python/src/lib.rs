@@ -62,7 +62,9 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<inject::Injection>()?;
     module.add_class::<onnx::OnnxEngine>()?;
     module.add_class::<onnx::OnnxOutput>()?;
+    module.add_class::<watch::StateWatch>()?;
     module.add_class::<watch::Watch>()?;
+    module.add_function(wrap_pyfunction!(watch::checksum, module)?)?;
     module.add_function(wrap_pyfunction!(campaign::boxes_agree, module)?)?;
     module.add_function(wrap_pyfunction!(campaign::check_request, module)?)?;
     module.add_function(wrap_pyfunction!(show_overhead, module)?)?;

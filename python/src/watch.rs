@@ -1,12 +1,13 @@
-//! The test, before each forward, that torch has recorded no change to the model.
+//! The tests, around each forward, that torch has recorded no change to the model and that the
+//! forward has left no trace in it.
 //!
-//! It is most of what the binding costs, so it is one native loop that only answers yes or no.
+//! They are most of what the binding costs, so each is a native loop that only answers yes or no.
 //! When the answer is no, Python finds out what changed.
 
 use std::ptr::{null_mut, with_exposed_provenance};
 
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyDict};
+use pyo3::types::{PyBool, PyDict, PyList, PySet};
 use pyo3::{PyTraverseError, PyVisit, ffi, intern};
 
 /// A module's parameters, buffers or children, and the objects that it held, in order. `None`
@@ -94,4 +95,97 @@ fn holds(table: &Bound<'_, PyDict>, held: &[Option<(Py<PyAny>,)>]) -> bool {
                 unsafe { ffi::PyDict_Next(table.as_ptr(), &mut position, null_mut(), &mut value) };
             more != 0 && entry.as_ref().is_none_or(|(object,)| object.as_ptr() == value)
         })
+}
+
+/// A dict, its length, and the values that are watched, each after the position that leads to it.
+type WatchedDict = (Py<PyDict>, usize, Vec<(ffi::Py_ssize_t, Py<PyAny>)>);
+
+/// The test, before and after each forward, that dicts and lists hold the objects that they did.
+#[pyclass(frozen, module = "bitmend._native")]
+pub struct StateWatch {
+    dicts: Vec<WatchedDict>,
+    lists: Vec<(Py<PyList>, Vec<Py<PyAny>>)>,
+}
+
+#[pymethods]
+impl StateWatch {
+    /// Each dict comes with the keys whose values may change, if there are any.
+    #[new]
+    fn new(
+        dicts: Vec<(Bound<'_, PyDict>, Option<Bound<'_, PySet>>)>,
+        lists: Vec<Bound<'_, PyList>>,
+    ) -> PyResult<Self> {
+        let dicts = dicts.into_iter().map(|(dict, free)| watch_dict(dict, free.as_ref()));
+        let lists = lists.into_iter().map(|list| {
+            let items = list.iter().map(Bound::unbind).collect();
+            (list.unbind(), items)
+        });
+        Ok(Self { dicts: dicts.collect::<PyResult<_>>()?, lists: lists.collect() })
+    }
+
+    fn unchanged(&self, py: Python<'_>) -> bool {
+        // Most of a module's attributes are torch's own. Going by positions steps over them.
+        let same_dict = |(dict, length, values): &WatchedDict| {
+            let dict = dict.bind(py);
+            dict.len() == *length
+                && values.iter().all(|(position, value)| {
+                    let (mut position, mut found) = (*position, null_mut());
+                    // SAFETY: it is a dict, the GIL is held, CPython checks a position against the
+                    // dict's size, and `found` is never dereferenced.
+                    unsafe {
+                        ffi::PyDict_Next(dict.as_ptr(), &mut position, null_mut(), &mut found)
+                    };
+                    found == value.as_ptr()
+                })
+        };
+        self.dicts.iter().all(same_dict)
+            && self.lists.iter().all(|(list, items)| {
+                let list = list.bind(py);
+                list.len() == items.len() && list.iter().zip(items).all(|(now, then)| now.is(then))
+            })
+    }
+
+    // The Python object that owns this is part of every cycle through it.
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        for (dict, _, values) in &self.dicts {
+            visit.call(dict)?;
+            values.iter().try_for_each(|(_, value)| visit.call(value))?;
+        }
+        for (list, items) in &self.lists {
+            visit.call(list)?;
+            items.iter().try_for_each(|item| visit.call(item))?;
+        }
+        Ok(())
+    }
+}
+
+fn watch_dict(dict: Bound<'_, PyDict>, free: Option<&Bound<'_, PySet>>) -> PyResult<WatchedDict> {
+    let (py, mut values) = (dict.py(), Vec::new());
+    let (mut position, mut key, mut value) = (0, null_mut(), null_mut());
+    loop {
+        let before = position;
+        // SAFETY: it is a dict, and the GIL is held. The key and the value that it lends get
+        // references of their own before anything else runs.
+        let (key, value) = unsafe {
+            if ffi::PyDict_Next(dict.as_ptr(), &mut position, &mut key, &mut value) == 0 {
+                break;
+            }
+            (Bound::from_borrowed_ptr(py, key), Bound::from_borrowed_ptr(py, value))
+        };
+        if !free.map_or(Ok(false), |free| free.contains(key))? {
+            values.push((before, value.unbind()));
+        }
+    }
+    let length = dict.len();
+    Ok((dict.unbind(), length, values))
+}
+
+/// The CRC-32 of host memory, which the caller keeps alive.
+#[pyfunction]
+pub fn checksum(address: usize, length: usize) -> u32 {
+    if length == 0 {
+        return 0;
+    }
+    // SAFETY: the package passes the extent of a dense tensor or array that it holds.
+    crc32fast::hash(unsafe { std::slice::from_raw_parts(with_exposed_provenance(address), length) })
 }

@@ -112,3 +112,31 @@ def _torchscript(name):
 
 
 script, trace, freeze, save_script = map(_torchscript, ["script", "trace", "freeze", "save"])
+
+
+_due = []
+
+
+def strike(tensor, index=0, bit=None):
+    """Has the next `strike_now` flip a bit. No model holds this, so it is no trace in one."""
+    _due.append((tensor, index, bit))
+
+
+def strike_now():
+    while _due:
+        flip(*_due.pop())
+
+
+class Struck(nn.Linear):
+    """A layer in whose forward the flips that are due strike, after the scan ahead of it."""
+
+    runs = 0
+    """Of all such layers."""
+
+    def __init__(self, inputs=8, outputs=8):
+        super().__init__(inputs, outputs)
+
+    def forward(self, x):
+        Struck.runs += 1
+        strike_now()
+        return super().forward(x)

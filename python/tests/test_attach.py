@@ -22,7 +22,7 @@ def test_protecting_again_gives_the_same_guard_and_blesses_nothing(net, x):
     for _ in range(20):
         assert bitmend.protect(net, on_event=lambda event: events.append(event)) is guard
     net(x)
-    assert (guard.stats.scans, len(events)) == (1, 1)
+    assert (guard.stats.scans, len(events)) == (2, 1)
     assert not differences(net, kept) and vars(net) == entries
 
 
@@ -33,7 +33,7 @@ def test_protecting_again_with_other_options_repairs_first(net, x):
     assert not differences(net, kept)
     flip(net.fc.weight)
     net(x)
-    assert guard.stats == bitmend.Stats(scans=1, repaired=0, approximate=1, unrecoverable=0)
+    assert guard.stats == bitmend.Stats(scans=2, repaired=0, approximate=1, unrecoverable=0)
 
 
 @pytest.mark.parametrize("on_failure", ["error", "approximate"])
@@ -52,7 +52,7 @@ def test_guards_do_not_nest(net, x):
     with pytest.raises(ValueError, match="as part of a Net"):
         bitmend.protect(net.conv)
     net(x)
-    assert inner.stats.scans == outer.stats.scans == 1
+    assert inner.stats.scans == outer.stats.scans == 2
 
 
 def test_the_users_hooks_fire_once(net, x):
@@ -71,28 +71,24 @@ def test_the_users_hooks_fire_once(net, x):
     ):
         net(x)
     assert calls == ["global pre", "pre", "global post", "post"]
-    assert guard.stats.scans == 1
+    assert guard.stats.scans == 2
 
 
 @pytest.mark.parametrize("name", ["__call__", "forward", "generate", "forward_features", "embed"])
-def test_each_way_in_scans_once(net, x, name):
+def test_each_way_in_scans_before_and_after(net, x, name):
     kept, signature = snapshot(net), inspect.signature(getattr(net, name))
-    guard = bitmend.protect(net, methods=["embed"])
+    guard = bitmend.protect(net)
     flip(net.conv.weight)
     getattr(net, name)(x=x)
-    assert guard.stats.scans == 1 and not differences(net, kept)
+    assert guard.stats.scans == 2 and not differences(net, kept)
     assert inspect.signature(getattr(net, name)) == signature
 
 
 def test_what_the_docs_say_cannot_be_guarded_is_not(net, x):
-    early = net.forward
+    early, features = net.fc.forward, net.forward_features(x)
     guard = bitmend.protect(net)
-    early_child = net.conv(x)
-    net.embed(x), torch.fx.symbolic_trace(net.fc)(net.bn(early_child).flatten(1))
+    early(features), features @ net.fc.weight.T, torch.fx.symbolic_trace(net.fc)(features)
     assert guard.stats.scans == 0
-    # Its own call to forward_features is the first that the guard sees.
-    early(x)
-    assert guard.stats.scans == 1
 
 
 def through_a_file(model):
@@ -141,12 +137,13 @@ def test_a_copy_is_plain_and_runs_its_own_weights(net, x, prepare, duplicate):
     assert guard.stats.scans == 0 and torch.equal(model(x), expected)
 
 
-def test_a_shallow_copy_is_plain(net, x):
+def test_a_shallow_copy_is_plain_and_shares_the_guarded_children(net, x):
     before, guard = set(vars(net)), bitmend.protect(net)
     with pytest.warns(UserWarning, match="is not guarded"):
         twin = copy.copy(net)
+    flip(net.fc.weight)
     twin(x)
-    assert set(vars(twin)) == before and guard.stats.scans == 0
+    assert set(vars(twin)) == before and guard.stats.repaired == 1
     with pytest.raises(TypeError, match="cannot be copied"):
         copy.deepcopy(guard)
 
@@ -182,7 +179,7 @@ def test_a_data_parallel_wrapper_shares_its_models_guard(net, x, first):
     assert bitmend.protect(wrapper) is bitmend.protect(net) is guard
     assert {tensor.name for tensor in guard.coverage.tensors} == tensors(net).keys()
     wrapper(x)
-    assert guard.stats.scans == 1
+    assert guard.stats.scans == 2
 
     ruin(net.fc.weight)
     wrapper.load_state_dict(state)
@@ -191,7 +188,8 @@ def test_a_data_parallel_wrapper_shares_its_models_guard(net, x, first):
     assert vars(wrapper) == before
 
 
-def test_replicas_are_plain_and_one_scan_serves_them_all(net, x):
+@pytest.mark.filterwarnings("ignore:bitmend")
+def test_replicas_are_plain_and_one_check_serves_them_all(net, x):
     def replicate():
         """What torch.nn.parallel.replicate does, but for the copies to other devices."""
         replicas = [net._replicate_for_data_parallel() for _ in range(3)]
@@ -201,12 +199,13 @@ def test_replicas_are_plain_and_one_scan_serves_them_all(net, x):
         return replicas
 
     before, guard = set(vars(net)), bitmend.protect(net)
-    for scans in (1, 2):
+    for scans in (2, 4):
         replicas = replicate()
         assert all(set(vars(replica)) == before | {"_is_replica"} for replica in replicas)
         replicas[0](x)
         assert guard.stats.scans == scans
 
+    assert "forward" not in vars(net.fc._replicate_for_data_parallel())
     flip(net.fc.weight)
     with pytest.raises(bitmend.IntegrityError, match="call it again") as caught:
         replicate()

@@ -1,6 +1,8 @@
 """torch.compile, TorchScript and export, before and after `protect`."""
 
+import contextlib
 import io
+import time
 import warnings
 
 import pytest
@@ -16,6 +18,8 @@ from support import (
     save_script,
     script,
     snapshot,
+    strike,
+    strike_now,
     trace,
 )
 
@@ -52,12 +56,14 @@ def needs_one_graph(make):
 
 
 def check_each_call_is_guarded(run, model, guard, x, calls=3):
-    kept, scans = snapshot(model), guard.stats.scans
+    kept, repaired = snapshot(model), guard.stats.repaired
     expected = run(x)
     for index in range(calls):
         flip(next(model.parameters()), index)
+        # As after idle time. A forward that reuses a scan would be run twice.
+        time.sleep(0.051)
         assert torch.equal(run(x), expected)
-    assert guard.stats.scans == scans + calls + 1 and not differences(model, kept)
+    assert guard.stats.repaired == repaired + calls and not differences(model, kept)
 
 
 @pytest.mark.parametrize("make", [Net, sequential])
@@ -75,8 +81,8 @@ def test_compiled_models_are_guarded_and_stay_compiled(x, make, order):
     check_each_call_is_guarded(run, model, guard, x)
     needs_one_graph(make)
     graphs, calls = backend.graphs, backend.calls
-    check_each_call_is_guarded(run, model, guard, x, calls=12)
-    assert (backend.graphs, backend.calls) == (graphs, calls + 13)
+    check_each_call_is_guarded(run, model, guard, x, calls=9)
+    assert (backend.graphs, backend.calls) == (graphs, calls + 10)
 
 
 @pytest.mark.parametrize("make", [Net, sequential])
@@ -104,6 +110,59 @@ def test_fullgraph_before_protect_is_guarded_through_the_wrapper(x, make):
     run = torch.compile(model, backend=backend, fullgraph=True)
     check_each_call_is_guarded(run, model, bitmend.protect(run), x)
     assert (backend.graphs, backend.calls) == (1, 4)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8))
+
+    def mix(self, x):
+        return self.layers(x)
+
+    def forward(self, x):
+        return x + self.mix(x)
+
+
+@pytest.mark.parametrize("first", ["protect", "compile"])
+@pytest.mark.parametrize("how", ["in_place", "wrapped"])
+def test_blocks_that_are_compiled_one_by_one_still_share_a_graph(first, how):
+    model, backend, x = nn.Sequential(*(Block() for _ in range(3))), Recorder(), torch.ones(8)
+    with bitmend.protect(model).updating() if first == "protect" else contextlib.nullcontext():
+        for index, block in enumerate(model):
+            if how == "wrapped":
+                model[index] = torch.compile(block, backend=backend, fullgraph=True)
+            else:
+                block.compile(backend=backend, fullgraph=True)
+    guard = bitmend.protect(model)
+    with torch.no_grad():
+        check_each_call_is_guarded(model, model, guard, x)
+        assert (backend.graphs, backend.calls) == (1, 12)
+        check_each_call_is_guarded(model[0], model, guard, x)
+    assert (backend.graphs, backend.calls) == (1, 16)
+
+
+@pytest.mark.parametrize("part", [lambda block: block, lambda block: block.layers])
+def test_a_submodule_that_is_compiled_whole_is_guarded(part):
+    model, backend = nn.Sequential(Block(), Block()), Recorder()
+    guard = bitmend.protect(model)
+    run = torch.compile(part(model[0]), backend=backend, fullgraph=True)
+    check_each_call_is_guarded(run, model, guard, torch.ones(8))
+    assert (backend.graphs, backend.calls) == (1, 4)
+
+
+def test_a_compiled_forward_is_run_again_without_being_compiled_again(net, x):
+    backend, clean = Recorder(), net(x)
+
+    def strike_first(graph, inputs):
+        run = backend(graph, inputs)
+        return lambda *args: (strike_now(), run(*args))[1]
+
+    bitmend.protect(net)
+    run = torch.compile(net, backend=strike_first, fullgraph=True)
+    run(x)
+    strike(net.fc.weight)
+    assert torch.equal(run(x), clean) and (backend.graphs, backend.calls) == (1, 3)
 
 
 def test_fullgraph_around_a_protected_model_is_a_clear_error(net, x):

@@ -23,7 +23,10 @@ def flips(views, random):
 
 def line(views, random):
     view = views[random.integers(len(views))]
-    view[:4096] ^= view.dtype.type(1 << int(random.integers(2, 8 * view.itemsize - 1)))
+    # It cuts through the tensor. One that covered a whole small one would pass for an update.
+    view[: min(4096, max(1, view.size // 2))] ^= view.dtype.type(
+        1 << int(random.integers(2, 8 * view.itemsize - 1))
+    )
 
 
 def pages(views, random):
@@ -82,15 +85,17 @@ UPDATES = {
 
 @each_dtype
 @pytest.mark.parametrize("update", UPDATES)
-@pytest.mark.parametrize("counts", [[1000], [20_000], [20_000, 256, 64, 8]], ids=str)
+@pytest.mark.parametrize("counts", [[1000], [20_000], [80_000, 256, 64]], ids=str)
 def test_an_unrecorded_update_is_kept(dtype, update, counts):
     model = holding(counts, dtype)
     if update == "pruned":
         model.t0[torch.rand(counts[0]) < 0.5] = 0
+    # Nothing records writes through aliases that are older than the guard.
+    aliases = [tensor.data for tensor in model.buffers()]
     guard = bitmend.protect(model, on_update="reseal")
     for _ in range(3):
-        for tensor in model.buffers():
-            tensor.data.copy_(UPDATES[update](tensor.float(), weights(len(tensor), dtype).float()))
+        for tensor in aliases:
+            tensor.copy_(UPDATES[update](tensor.float(), weights(len(tensor), dtype).float()))
         written = snapshot(model)
         assert guard.scan().clean and not differences(model, written)
 
@@ -108,20 +113,28 @@ def test_pruning_is_no_wipe(dtype):
 @pytest.mark.parametrize("fault", ["flips=1,bits=30", "burst=4096"])
 def test_an_undeclared_copy_does_not_bless_a_fault_that_no_scan_has_seen(fault):
     model = holding([20_000], torch.float32)
-    guard = bitmend.protect(model, on_update="reseal")
+    kept, guard = snapshot(model), bitmend.protect(model, on_update="reseal")
     bitmend.inject(model, fault, 0)
     model.t0 = model.t0.clone()
-    with pytest.raises(bitmend.IntegrityError):
+    if fault.startswith("burst"):
+        with pytest.raises(bitmend.IntegrityError):
+            guard.scan()
+    else:
         guard.scan()
+        assert not differences(model, kept)
 
 
 @pytest.mark.parametrize("on_update", ["error", "repair"])
-def test_loading_the_very_weights_that_were_refused_is_a_way_back(on_update):
+def test_loading_the_very_weights_is_a_way_back_unless_they_count_as_damage(on_update):
     model, other = (holding([100_000, 100_000], torch.float32) for _ in range(2))
     guard = bitmend.protect(model, on_update=on_update)
     model.t0.data.copy_(other.t0)
     bitmend.inject(model, "burst=300000,tensors=t1", 0)
-    with pytest.raises(bitmend.IntegrityError):
+    with pytest.raises(bitmend.WeightsChanged if on_update == "error" else bitmend.IntegrityError):
         guard.scan()
     model.load_state_dict(other.state_dict())
+    if on_update == "repair":
+        with pytest.raises(bitmend.IntegrityError, match="t0"):
+            guard.scan()
+        guard.reseal()
     assert guard.scan().clean and not differences(model, snapshot(other))

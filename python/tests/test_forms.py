@@ -117,7 +117,7 @@ def test_a_write_to_a_quantized_weight_is_never_undone(write, on_update):
     if on_update == "error":
         with pytest.raises(bitmend.WeightsChanged, match=r"0\.weight\."):
             model(X)
-        guard.reseal()
+        guard.accept()
     model(X)
     assert written == {name: raw(t).tobytes() for name, t in memory_of(model[0]).items()}
 
@@ -381,7 +381,7 @@ def test_another_engine_is_listed():
     session = runtime.InferenceSession(onnx.parser.parse_model(text).SerializeToString())
     coverage, text = warning_of(model := Holder([session]))
     assert "unknown share" in text and "bitmend.onnx" in coverage.skipped["held.0"]
-    with pytest.raises(ValueError, match=r"size of 'held\.0' is not known"):
+    with pytest.raises(ValueError, match=r"'held\.0' is not guarded, and its size is not known"):
         bitmend.protect(model, min_coverage=0.5)
     with pytest.raises(TypeError, match=r"use bitmend\.onnx\.InferenceSession"):
         bitmend.protect(session)

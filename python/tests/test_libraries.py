@@ -49,7 +49,7 @@ def assert_kept_or_refused(model, guard, wanted, on_update):
         with pytest.raises(bitmend.WeightsChanged):
             model(X)
         assert not differences(model, written)
-        guard.reseal()
+        guard.accept()
     assert torch.allclose(model(X), wanted, atol=1e-4) and not differences(model, written)
     assert_guarded(model, lambda: model(X))
 
@@ -201,7 +201,7 @@ def test_a_waiting_flip_is_not_copied(write, tmp_path):
     kept = model.lm_head.weight.clone()
     bitmend.protect(model)
     flip(model.lm_head.weight)
-    assert not torch.equal(model.state_dict()["lm_head.weight"], kept)
+    assert not torch.equal(model.lm_head.weight, kept)
     assert torch.equal(write(model, tmp_path)["lm_head.weight"], kept)
 
 

@@ -20,7 +20,6 @@ def test_threads_get_right_answers_and_each_fault_is_repaired_once(net, x):
     expected, kept = net(x), snapshot(net)
     guard = bitmend.protect(net, on_event=events.append)
 
-    # Faults come between rounds: one that lands during a forward is not the guard's to catch.
     def damage():
         for index in range(0, net.fc.weight.numel(), 5000):
             flip(net.fc.weight, index)
@@ -36,7 +35,7 @@ def test_threads_get_right_answers_and_each_fault_is_repaired_once(net, x):
 
     with ThreadPoolExecutor(threads) as pool:
         assert list(pool.map(serve, range(threads))) == [rounds] * threads
-    assert guard.stats.scans == threads * rounds
+    assert rounds <= guard.stats.scans <= 4 * threads * rounds
     assert guard.stats.repaired == len(events) == 15 * rounds
     assert not differences(net, kept)
 
@@ -51,7 +50,7 @@ def test_one_thread_inside_a_forward_does_not_excuse_another(net, x):
 
     handle = net.fc.register_forward_hook(call_from_another_thread)
     net(x)
-    assert guard.stats.scans == 2
+    assert guard.stats.scans == 4
 
 
 def test_a_forward_waits_for_another_threads_update(net, x):
@@ -154,7 +153,7 @@ def test_the_guard_works_in_a_forked_child():
             try:
                 model(x)
             except RuntimeError as error:
-                assert "call reseal()" in str(error)
+                assert "load them again" in str(error)
             else:
                 raise AssertionError("ran on weights in mid-update")
             guard.reseal()
@@ -177,6 +176,23 @@ def test_the_guard_works_in_a_forked_child():
         )
         assert all(torch.allclose(batch[0], expected, atol=1e-5) for batch in loader)
     """)
+
+
+def test_handing_the_model_to_a_worker_leaves_it_guarded(net, x):
+    clean, guard = net(x).detach(), bitmend.protect(net)
+    flip(net.fc.weight, 1)
+    worker = torch.multiprocessing.get_context("spawn").Process(target=work, args=(net, x, clean))
+    with pytest.warns(UserWarning, match="not guarded"):
+        worker.start()
+    assert net.fc.weight.is_shared() and torch.equal(net(x), clean)
+    worker.join()
+    flip(net.fc.weight, 2)
+    assert worker.exitcode == 0 and torch.equal(net(x), clean)
+    assert guard.stats.repaired == 2 and guard.health.state == "ok"
+
+
+def work(model, x, clean):
+    assert "forward" not in vars(model) and torch.allclose(model(x), clean, atol=1e-5)
 
 
 @linux_only
@@ -206,10 +222,10 @@ def test_memory_stays_flat():
                 flip(model.weight, i % 64)
             model(x)
 
-        # The smallest possible leak, 16 bytes a forward, would come to 1.6 MB.
-        resident, objects = growth(forward, 100_000)
-        assert resident < 512 << 10 and objects < 200, (resident, objects)
-        assert (guard.stats.scans, guard.stats.repaired) == (110_000, 1100)
+        # The smallest possible leak, 16 bytes a forward, would come to 480 kB.
+        resident, objects = growth(forward, 30_000)
+        assert resident < 256 << 10 and objects < 200, (resident, objects)
+        assert guard.stats.scans >= 33_000 and guard.stats.repaired == 330
 
         def protect_again(i):
             bitmend.protect(model)

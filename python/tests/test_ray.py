@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from bitmend._campaign.run import Job
+from bitmend._campaign.job import Job
 
 
 def test_an_unchecked_version_of_ray_is_not_started(request, monkeypatch):

@@ -75,7 +75,7 @@ def test_recheck_runs_a_forward_again_up_to_three_times(net, x, repaired_by_anot
         assert torch.equal(net(x), clean) and len(calls) == strikes + 1
     calls.clear()
     strikes = 3
-    with pytest.raises(bitmend.IntegrityError, match="recheck") as caught:
+    with pytest.raises(bitmend.IntegrityError, match="changed during this forward") as caught:
         net(x)
     assert caught.value.retryable and len(calls) == 3
 

@@ -134,14 +134,18 @@ def test_damage_in_a_read_only_mapping_is_an_error_and_no_crash(tmp_path, policy
 def test_no_cast_of_a_damaged_weight_outlives_the_repair(repair):
     model, x = nn.Sequential(nn.Linear(8, 8)), torch.ones(1, 8)
     guard = bitmend.protect(model)
+
+    def unguarded():
+        return nn.functional.linear(x, model[0].weight, model[0].bias)
+
     with torch.autocast("cpu", torch.bfloat16):
         expected = model(x)
         torch.clear_autocast_cache()
         flip(model[0].weight)
-        assert not torch.equal(model[0](x), expected)
+        assert not torch.equal(unguarded(), expected)
         if repair == "scan":
             guard.scan()
-        assert torch.equal((model if repair == "forward" else model[0])(x), expected)
+        assert torch.equal(model(x) if repair == "forward" else unguarded(), expected)
 
 
 def test_a_default_device_is_no_obstacle(net, x):

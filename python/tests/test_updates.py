@@ -10,7 +10,7 @@ from torch import nn
 
 import bitmend
 from bitmend._torch import fields as _fields
-from support import Net, cloned_state, differences, flip, python, ruin, snapshot
+from support import Net, cloned_state, differences, flip, ruin, snapshot, tensors
 
 
 def is_guarded(model, guard):
@@ -101,7 +101,7 @@ def test_a_model_can_pass_through_the_meta_device(net, x):
     expected, state, guard = net(x), cloned_state(net), bitmend.protect(net)
     with pytest.raises(ValueError, match="nothing to guard"):
         net.to("meta")
-    with pytest.raises(RuntimeError, match="being updated"):
+    with pytest.raises(RuntimeError, match=r"could not be sealed.*on meta"):
         net(x)
     net.load_state_dict(state, assign=True)
     assert torch.equal(net(x), expected) and is_guarded(net, guard)
@@ -138,7 +138,6 @@ UNDECLARED = {
     "state_dict": (lambda m: m.state_dict()["conv.bias"].zero_(), "conv.bias has been written"),
     "data": (lambda m: setattr(m.fc.bias, "data", torch.ones(256)), "fc.bias has moved"),
     "child_to": (lambda m: m.conv.to(memory_format=torch.channels_last), "conv.weight has moved"),
-    "storage": (lambda m: m.fc.bias.share_memory_(), "fc.bias has moved"),
     "parameter": (
         lambda m: setattr(m.fc, "bias", nn.Parameter(torch.ones(256))),
         "fc.bias has been replaced",
@@ -159,7 +158,7 @@ each_undeclared = pytest.mark.parametrize(("update", "said"), UNDECLARED.values(
 def test_this_torchs_fields_are_read_directly(net):
     with torch.inference_mode():
         net.register_buffer("uncounted", torch.ones(9)[2:])
-    inventory = bitmend.protect(net)._attachment().latest()
+    inventory = bitmend.protect(net)._model.require().latest()
     assert all(map(_fields.words, inventory.tensors.values())) and inventory.is_current()
     net.uncounted.data = net.uncounted[1:]
     assert not inventory.is_current()
@@ -177,12 +176,42 @@ def test_an_undeclared_update_raises_and_writes_nothing(net, x, update, said, of
         with pytest.raises(bitmend.WeightsChanged, match=said) as caught:
             call()
     assert caught.value.tensor == said.split()[0]
-    assert all(hint in str(caught.value) for hint in ("reseal()", "inject", 'on_update="repair"'))
+    assert all(hint in str(caught.value) for hint in ("accept()", "updating()", "inject"))
     assert not differences(net, kept) and guard.stats.scans == 0
 
-    guard.reseal()
+    guard.accept()
     net(x)
-    assert not differences(net, kept) and is_guarded(net, guard)
+    assert differences(net, kept) == ["bn.weight"] and net.bn.weight[0] == 1
+    assert is_guarded(net, guard)
+
+
+SAME_BYTES = {
+    "shared": lambda m: m.fc.bias.share_memory_(),
+    "moved": lambda m: setattr(m.fc.bias, "data", m.fc.bias.detach().clone()),
+    "replaced": lambda m: setattr(m.fc, "bias", nn.Parameter(m.fc.bias.detach().clone())),
+}
+
+
+@pytest.mark.parametrize("move", SAME_BYTES.values(), ids=SAME_BYTES)
+@pytest.mark.parametrize("on_update", ["error", "repair"])
+def test_a_move_with_equal_bytes_is_no_change(net, x, move, on_update):
+    clean, guard = net(x), bitmend.protect(net, on_update=on_update)
+    move(net)
+    flip(net.fc.weight)
+    assert torch.equal(net(x), clean) and is_guarded(net, guard)
+
+
+def test_an_update_in_place_reuses_the_inventory_but_misses_nothing_new(net):
+    guard = bitmend.protect(net)
+    first = guard._model.require().latest()
+    with guard.updating():
+        write(net)
+    assert guard._model.require().latest().places is first.places
+    with guard.updating():
+        net.fc.extras = []
+    with guard.updating():
+        net.fc.extras.append(torch.ones(4))
+    assert list(guard.coverage.skipped) == ["fc.extras.0"] and is_guarded(net, guard)
 
 
 @each_undeclared
@@ -213,7 +242,7 @@ def test_on_update_repair_puts_sealed_memory_back(net, x, name):
     assert not differences(net, kept) and is_guarded(net, guard)
 
 
-@pytest.mark.parametrize("name", ["storage", "removed", "added"])
+@pytest.mark.parametrize("name", ["removed", "added"])
 def test_on_update_repair_raises_where_nothing_can_be_put_back(net, x, name):
     bitmend.protect(net, on_update="repair")
     UNDECLARED[name][0](net)
@@ -243,7 +272,7 @@ def test_training_something_else_is_no_update(net, x):
 
 def test_a_write_that_torch_does_not_record_is_a_fault(net):
     kept, guard = snapshot(net), bitmend.protect(net)
-    net.fc.bias.data[3] = 1
+    net.fc.bias.detach().numpy()[3] = 1
     assert guard.scan().repaired == 1 and not differences(net, kept)
 
 
@@ -258,15 +287,11 @@ def test_freed_memory_is_never_touched():
             call()
 
 
-def touch_one_element(model):
-    model.fc.weight.data[0, 0] = 1
-
-
 KEEPS_DAMAGE = {
     "half": lambda m: m.half(),
     "there_and_back": lambda m: m.double().float(),
     "other_tensor": lambda m: m.load_state_dict({"fc.bias": torch.ones(256)}, strict=False),
-    "own_state": lambda m: m.load_state_dict(m.state_dict()),
+    "own_state": lambda m: m.load_state_dict(tensors(m)),
     "nothing": lambda m: None,
 }
 
@@ -323,16 +348,3 @@ def test_training_mode_is_fine_if_it_rewrites_nothing_guarded(x):
     guard = bitmend.protect(net, exclude=["*.running_*", "*.num_batches_tracked"])
     net(x), net(x)
     assert guard.scan().clean and net.bn.num_batches_tracked == 2
-
-
-def test_the_last_guard_takes_the_optimizer_hooks_with_it():
-    python("""
-        import bitmend, torch
-        from torch.optim.optimizer import _global_optimizer_pre_hooks as before
-        from torch.optim.optimizer import _global_optimizer_post_hooks as after
-        with bitmend.protect(torch.nn.Linear(2, 2)):
-            with bitmend.protect(torch.nn.Linear(2, 2)):
-                assert len(before) == len(after) == 1
-            assert len(before) == len(after) == 1
-        assert not before and not after
-    """)

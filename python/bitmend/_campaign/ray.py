@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any
 
 from .engines import is_onnx
-from .run import Crew, Job
+from .job import Crew, Job
 
 try:
     import ray

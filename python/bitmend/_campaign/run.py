@@ -3,19 +3,17 @@
 import json
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from importlib import import_module
 from os import PathLike
-from types import ModuleType
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 from .. import _native
 from .._core.report import warn
-from .batches import Batch, Defence
+from .batches import Defence
 from .compare import NAMES, Compare
-from .engines import is_onnx
+from .job import Crew, Job, Request, engine_of
 
 if TYPE_CHECKING:
     from torch import nn
@@ -37,44 +35,6 @@ class Campaign:
 
     def __str__(self) -> str:
         return self._table
-
-
-class Request(NamedTuple):
-    """What the native module is told of a campaign."""
-
-    plan: str
-    margin: float | None
-    shard: tuple[int, int] | None
-    defences: list[str]
-    folder: str | PathLike[str] | None
-    format: int | None = None
-    """That of the campaign in the folder, which a worker may not see."""
-
-
-class Job(NamedTuple):
-    """All that is needed to run any trial, here or on a worker."""
-
-    model: Any
-    """A module, or the recipe for an ONNX Runtime session."""
-    batches: list[Batch]
-    compare: Compare
-    defences: Mapping[str, Defence]
-    request: Request
-
-    def start(self) -> _native.Trials:
-        engine = _engine_of(self.model)
-        workload = engine.Workload(
-            self.model, self.batches, self.compare, self.defences, self.request.format
-        )
-        description = json.dumps(workload.describe())
-        return _native.Trials(workload, workload.regions, description, self.request)
-
-
-class Crew(NamedTuple):
-    """Whoever runs the trials: their manifests, and a call that yields each trial's records."""
-
-    manifests: list[str]
-    run: Callable[[Sequence[int]], Iterable[str]]
 
 
 @contextmanager
@@ -136,7 +96,7 @@ def campaign(
         ray_workers: Runs the trials on this many Ray actors, each with a copy of the model. Call
             `ray.init()` first.
     """
-    engine = _engine_of(model)
+    engine = engine_of(model)
     subject = engine.subject(model)
     if trials is not None and margin is not None:
         raise ValueError("give trials or margin, not both")
@@ -186,11 +146,6 @@ def _crew(job: Job, ray_workers: int | None) -> AbstractContextManager[Crew]:
     from .ray import on_ray
 
     return on_ray(job, ray_workers)
-
-
-def _engine_of(model: object) -> ModuleType:
-    """The module with `Workload` and its helpers for this kind of model."""
-    return import_module(".onnx_workload" if is_onnx(model) else ".torch_workload", __package__)
 
 
 def _texts(option: str, value: Any) -> list[str]:

@@ -38,7 +38,7 @@ def subject(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
     modules = set(model.modules())
-    if any(not modules.isdisjoint(guarded.modules()) for _, guarded in _process.guards()):
+    if any(not modules.isdisjoint(guarded.module.modules()) for guarded in _process.models()):
         raise ValueError("the model is protected; call guard.detach(), and the campaign guards it")
     for name, module in model.named_modules():
         # torch.ao's conversion leaves these in training mode, which changes nothing for them.

@@ -1,197 +1,100 @@
-"""Puts a guard on one module object, and takes it off again.
+"""Puts a guard's entries on a model, its submodules and its wrappers, and takes them off again."""
 
-Everything is an entry in the instance's `__dict__` that shadows a method of its class. Unlike a
-hook, that also catches `model.forward(x)` and `generate`; unlike a subclass, it leaves
-`type(model)` alone. The entries are closures over the module, so each way of copying it is
-shadowed too, to leave them out of the copy.
-"""
-
-import copy
-import functools
+import inspect
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, suppress
-from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from .._core.report import IntegrityError, WeightsChanged, warn
 from .aoti import Runner
-from .dynamo import keep_out_of_graphs, run_eagerly
-from .entry import Method, entry_point, refuse_torchscript
+from .call import Method, Target
+from .copies import Copies
+from .entry import ALWAYS_GUARDED, entry_point, module_call, public_methods, with_graph_start
+from .forwards import ForwardGuard, refuse_torchscript
 from .inventory import TensorInventory
+from .loading import load_checked
+from .model import GuardedModel
+from .shadows import Shadows
 
-if TYPE_CHECKING:
-    from .guard import Guard
-
-# accelerate keeps the real forward under the last name, and puts it back from there.
-ENTRY_POINTS = ("forward", "generate", "forward_features", "_old_forward")
-UNWRAPPERS = ("merge_and_unload", "unload")
+_UNWRAPPERS = ("merge_and_unload", "unload")
 """PEFT's ways to take the model out of its wrapper."""
-_ABSENT = object()
+_NO_ENTRY = object()
+
+_by_module: "weakref.WeakValueDictionary[int, Attachment]" = weakref.WeakValueDictionary()
+"""A module has the entries of one guard at most, even if two guarded models share it."""
 
 
-class Attachment:
-    """A guard's entries on one module: the model, or a wrapper that adds `prefix` to its names.
+class Attachment(Target):
+    """A guard's entries on one module. The module owns this, through those entries."""
 
-    The module owns this, through those entries, and this owns all that leads back to the module.
-    The guard refers to it weakly, so that keeping a guard does not keep its model alive.
-    """
+    def __init__(self, guard: ForwardGuard, model: GuardedModel, module: nn.Module) -> None:
+        super().__init__(guard, model, module)
+        self.shadows = Shadows(module)
+        self._direct: list[Any] = [_NO_ENTRY, None]
 
-    def __init__(self, guard: "Guard", module: nn.Module, prefix: str = "") -> None:
-        self.guard, self.module, self.prefix = guard, module, prefix
-        self.inventories: dict[int, TensorInventory] = {}
-        """On the model, each inventory that the core holds, by the `id` of its `KeepAlive`."""
-        self.steps: dict[int, int] = {}
-        """How often an optimizer has stepped each tensor, by its `id`."""
-        self.stepped = 0
-        self._entries: dict[str, tuple[Method, object]] = {}
-        self._forwards: weakref.WeakKeyDictionary[Method, None] = weakref.WeakKeyDictionary()
-        """All entries that scan, wherever other libraries have put them since."""
-        self._packages: list[Attachment] = []
-        self._last_replica: Callable[[], nn.Module | None] = lambda: None
-
-    def attach(self, methods: Iterable[str] = ()) -> None:
+    def attach(self) -> None:
         """Adds whichever entries are missing."""
-        self._shadow("load_state_dict", self._load_state_dict)
-        self._shadow("__reduce_ex__", self._reduce_ex)
-        self._shadow("_call_impl", self._call_impl)
-        self._shadow("save_pretrained", self._save)
-        for name in ("forward",) if self.prefix else (*ENTRY_POINTS, *methods):
-            self._guard_method(name)
-        if self.prefix:
+        module, shadows = self.module, self.shadows
+        if _by_module.get(id(module)) is not self:
+            if other := _by_module.get(id(module)):
+                other.detach()
+            _by_module[id(module)] = self
+        self._guard_forward()
+        shadows.add("_call_impl", lambda o: module_call(self, o, self._direct, self._guard_forward))
+        Copies(self, shadows).attach()
+        if self.is_wrapper:
             return
-        for name in UNWRAPPERS if hasattr(self.module, "peft_config") else ():
-            self._shadow(name, self._unwrap)
-        self.attach_forms()
-        self._shadow("_apply", self._apply)
-        self._shadow("__deepcopy__", self._deepcopy)
-        self._shadow("_replicate_for_data_parallel", self._replicate)
-        if "__prepare_scriptable__" not in self._entries:
-            self._put("__prepare_scriptable__", lambda: refuse_torchscript("scripted"))
+        names = [*public_methods(module), *({"_old_forward"} & vars(module).keys())]
+        if not self.part:
+            self.always_guarded = methods = self.guard._settings.methods
+            names += [*ALWAYS_GUARDED[1:], *methods]
+        for name in names:
+            shadows.renew(name, partial(self._entry, name))
+        if "__prepare_scriptable__" not in shadows:
+            shadows.put("__prepare_scriptable__", lambda: refuse_torchscript("scripted"))
 
     def detach(self) -> None:
-        """Restores the module. An entry that others have wrapped since stays, and does nothing."""
-        self._restore(vars(self.module))
-        self._entries = {}
-        while self._packages:
-            self._packages.pop().detach()
-        if isinstance(self.module, Runner):
-            self.module.uninstall()
+        self.part = None
+        self.shadows.remove()
+        self.state.reset()
+        self._direct[:] = _NO_ENTRY, None
+        if _by_module.get(id(self.module)) is self:
+            del _by_module[id(self.module)]
 
-    def latest(self) -> TensorInventory | None:
-        """The tensors as sealed, unless an update is in progress."""
-        return next(reversed(list(self.inventories.values())), None)
+    def _guard_forward(self) -> None:
+        """Also after another library has replaced it, or has put one of the entries back."""
+        has_none = inspect.getattr_static(self.module, "forward") is nn.Module.forward
+        if self.part is not None and not has_none:
+            self.shadows.renew("forward", partial(self._entry, "forward"))
 
-    def note_step(self, parameters: list[Tensor]) -> None:
-        """A fused optimizer writes without torch counting it."""
-        if inventory := self.latest():
-            for key in (id(p) for p in parameters if id(p) in inventory.names):
-                self.steps[key] = self.steps.get(key, 0) + 1
-                self.stepped += 1
+    def _entry(self, name: str, original: Method) -> Method:
+        run = with_graph_start(self, original)
+        entry = entry_point(self, name, original, run)
+        if name == "forward":
+            self._direct[:] = entry, run
+        return entry
 
-    def attach_forms(self) -> None:
-        """Declares the updates that some forms of model have their own methods for."""
-        inventory = self.latest()
-        if inventory is None or not self._entries:
-            return
-        if inventory.converts_to_save:
-            self._shadow("state_dict", self._state_dict)
-        for gone in [known for known in self._packages if known.module not in inventory.packages]:
-            self._packages.remove(gone)
-            gone.detach()
-        for package in inventory.packages:
-            if not any(known.module is package for known in self._packages):
-                self._packages.append(entries := Attachment(self.guard, package))
-                entries._shadow("load_constants", self._load_constants)
-        if isinstance(self.module, Runner):
-            self.module.install()
+    def declare_updates(self, prefix: str = "") -> None:
+        """Of the model, or of a wrapper that adds `prefix` to its names."""
+        self.shadows.add("load_state_dict", partial(self._load_state_dict, prefix))
+        if not self.is_wrapper:
+            # `.to()`, `.half()`, `.cuda()`, `.share_memory()` and the like all come through here.
+            self.shadows.add("_apply", partial(_as_update, self, []))
+            for name in _UNWRAPPERS if hasattr(self.module, "peft_config") else ():
+                self.shadows.add(name, self._unwrap)
 
-    def _state_dict(self, original: Method) -> Method:
-        def state_dict(*args: Any, **kwargs: Any) -> Any:
-            with ExitStack() as stack:
-                # An update that nobody declared is the next forward's to refuse.
-                with suppress(WeightsChanged):
-                    stack.enter_context(self.guard._updating(loads=[]))
-                return original(*args, **kwargs)
-
-        return state_dict
-
-    def _load_constants(self, original: Method) -> Method:
-        def load(*args: Any, **kwargs: Any) -> Any:
-            with self.guard._updating(loads=None):
-                return original(*args, **kwargs)
-
-        return load
-
-    def _guard_method(self, name: str) -> None:
-        """Puts a scan ahead of a method, and again if another library has replaced it since."""
-        found = vars(self.module).get(name)
-        if self._is_forward(found):
-            return
-        self._entries.pop(name, None)
-        self._shadow(name, lambda original: entry_point(self.guard, name, original))
-        if name in self._entries:
-            self._forwards[self._entries[name][0]] = None
-
-    def _is_forward(self, value: object) -> bool:
-        return type(value) is FunctionType and value in self._forwards
-
-    def _shadow(self, name: str, make: Callable[[Method], Method]) -> None:
-        # A scripted module caches a method when it is first looked up, which detaching must undo.
-        previous = vars(self.module).get(name, _ABSENT)
-        if name not in self._entries and has_method(self.module, name):
-            original = getattr(self.module, name)
-            # `generate` reads the signature of `forward`. The original's attributes stay behind:
-            # torch.compile would follow them to the unguarded function.
-            entry = functools.update_wrapper(make(original), original, updated=())
-            self._put(name, entry)
-            self._entries[name] = entry, previous
-
-    def _put(self, name: str, entry: Method) -> None:
-        self._entries[name] = entry, vars(self.module).get(name, _ABSENT)
-        vars(self.module)[name] = entry
-
-    def _restore(self, state: dict[str, Any], carry: Method = lambda previous: previous) -> None:
-        for name, (entry, previous) in self._entries.items():
-            if state.get(name) is entry:
-                if previous is _ABSENT:
-                    del state[name]
-                else:
-                    state[name] = carry(previous)
-        for name in (name for name in ENTRY_POINTS if self._is_forward(state.get(name))):
-            state[name] = carry(state[name].__wrapped__)
-
-    def _call_impl(self, original: Method) -> Method:
-        """Calling the module comes through here, whatever has become of `forward`."""
-        thread, state = self.guard._thread, vars(self.module)
-        return_to_forward = keep_out_of_graphs(self._guard_method)
-
-        @run_eagerly
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if not thread.inside and self._entries and not self._is_forward(state.get("forward")):
-                return_to_forward("forward")
-            return original(*args, **kwargs)
-
-        return call
-
-    def _apply(self, original: Method) -> Method:
-        """`.to()`, `.half()`, `.cuda()`, `.share_memory()` and the like all come through here."""
-
-        def apply(*args: Any, **kwargs: Any) -> Any:
-            with self.guard._updating(loads=[]):
-                return original(*args, **kwargs)
-
-        return apply
-
-    def _load_state_dict(self, original: Method) -> Method:
+    def _load_state_dict(self, prefix: str, original: Method) -> Method:
         def load(state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+            call = partial(original, state_dict, *args, **kwargs)
+            if self.part is None:
+                return call()
             # torch has the better error for anything else.
-            loading = state_dict if isinstance(state_dict, Mapping) else {}
-            names = [key.removeprefix(self.prefix) for key in loading if isinstance(key, str)]
-            with self.guard._updating(self.guard._with_tied(names)):
-                return original(state_dict, *args, **kwargs)
+            given = state_dict if isinstance(state_dict, Mapping) else {}
+            keys = [key.removeprefix(prefix) for key in given if isinstance(key, str)]
+            assign = bool(kwargs.get("assign", args[1:2] == (True,)))
+            return load_checked(self.guard, call, keys, state_dict if assign else {})
 
         return load
 
@@ -207,85 +110,107 @@ class Attachment:
 
         return unwrap
 
-    def _save(self, original: Method) -> Method:
-        def save(*args: Any, **kwargs: Any) -> Any:
-            self.guard._before_copy()
+
+def _as_update(target: Target, loads: list[str] | None, original: Method) -> Method:
+    def update(*args: Any, **kwargs: Any) -> Any:
+        with target.guard._updating(loads):
             return original(*args, **kwargs)
 
-        return save
-
-    def _reduce_ex(self, original: Method) -> Method:
-        """`pickle`, `torch.save`, `copy` and most `deepcopy` calls come through here."""
-
-        def reduce_ex(protocol: int) -> Any:
-            self.guard._before_copy()
-            parts = self._plain(original(protocol))
-            self._warn_of_copy()
-            return parts
-
-        return reduce_ex
-
-    def _plain(self, part: Any) -> Any:
-        """A class may put its `__dict__` anywhere in what it reduces to."""
-        if type(part) is tuple:
-            return tuple(map(self._plain, part))
-        if type(part) is dict:
-            self._restore(part := dict(part))
-        return part
-
-    def _deepcopy(self, original: Method) -> Method:
-        """For classes that copy themselves: scripted, traced by torch.fx, or parametrized."""
-
-        def deepcopy(memo: dict[int, Any]) -> Any:
-            self.guard._before_copy()
-            twin: nn.Module = original(memo)
-            self._restore(vars(twin), lambda previous: copy.deepcopy(previous, memo))
-            self._warn_of_copy()
-            return twin
-
-        return deepcopy
-
-    def _warn_of_copy(self) -> None:
-        if self._entries and not self.prefix:
-            warn("this copy of a protected model is not guarded; call protect() on it as well")
-
-    def _replicate(self, original: Method) -> Method:
-        """DataParallel over several devices calls replicas, and never the model itself."""
-
-        def replicate() -> Any:
-            # Replicas are made in a row and only then given their tensors; one scan serves all.
-            last = self._last_replica()
-            if last is None or not _is_bare(last, self.module):
-                self._scan_for_replicas()
-            replica: nn.Module = original()
-            self._restore(vars(replica))
-            self._last_replica = weakref.ref(replica)
-            return replica
-
-        return replicate
-
-    def _scan_for_replicas(self) -> None:
-        guard = self.guard
-        before = guard.stats
-        if (scan := guard._begin()) is not None:
-            guard._finish(scan)
-            after = guard.stats
-            if (before.repaired, before.approximate) != (after.repaired, after.approximate):
-                raise IntegrityError(
-                    "DataParallel copied the weights before they were repaired; call it again. "
-                    "Pass the DataParallel wrapper to protect() to have them repaired first",
-                    retryable=True,
-                )
+    return update
 
 
-def _is_bare(replica: nn.Module, model: nn.Module) -> bool:
-    own = getattr(replica, "_former_parameters", None)
-    same = all(replica._buffers[key] is buffer for key, buffer in model._buffers.items())
-    return not own and same and replica._modules == model._modules
+class AttachedModel(GuardedModel):
+    """A guarded model with the attachments of all its modules."""
 
+    guard: ForwardGuard
 
-def has_method(module: nn.Module, name: str) -> bool:
-    """Whether `name` is a method that an entry in the instance would shadow."""
-    found = getattr(module, name, None)
-    shadowable = not isinstance(getattr(type(module), name, None), property)
-    return callable(found) and not isinstance(found, nn.Module) and shadowable
+    def __init__(self, module: nn.Module, guard: ForwardGuard) -> None:
+        super().__init__(module, guard)
+        self.wrappers: weakref.WeakSet[Attachment] = weakref.WeakSet()
+        self._attachments = {id(module): Attachment(guard, self, module)}
+        """Those of the model and of its submodules, by the `id` of each."""
+        self._packages: dict[int, Shadows] = {}
+        self._attached_for: object = None
+
+    @property
+    def root(self) -> Attachment:
+        return self._attachments[id(self.module)]
+
+    def attach_root(self) -> None:
+        self.root.declare_updates()
+        self.root.attach()
+
+    def attach_wrapper(self, module: nn.Module, prefix: str) -> None:
+        wrapper = next((known for known in self.wrappers if known.module is module), None)
+        if wrapper is None:
+            wrapper = Attachment(self.guard, self, module)
+            wrapper.is_wrapper = True
+            self.wrappers.add(wrapper)
+        wrapper.attach()
+        wrapper.declare_updates(prefix)
+
+    def attach_parts(self) -> None:
+        """Follows the latest inventory: each submodule that has guarded tensors gets entries."""
+        listings, inventory = self.listings, self.latest()
+        if inventory is not None and inventory.places is not self._attached_for:
+            self._attach_submodules(inventory)
+            self._attach_packages(inventory)
+            for attachment in (*self.wrappers, *self._attachments.values()):
+                attachment.state.reset()
+            self._attached_for = inventory.places
+        self.followed_listings = listings
+
+    def attach_lost_parts(self) -> None:
+        """Takes back the submodules that it shared with a model whose guard is gone."""
+        if any(attachment.part is None for attachment in self._attachments.values()):
+            self._attached_for = None
+            self.attach_parts()
+
+    def _attach_submodules(self, inventory: TensorInventory) -> None:
+        prefixes = {n[: at + 1] for n in inventory.tensors for at, c in enumerate(n) if c == "."}
+        wanted: dict[int, tuple[str, nn.Module]] = {}
+        for prefix, (*_, module) in inventory.places:
+            if prefix in prefixes:
+                wanted.setdefault(id(module), (prefix, module))
+        for key in self._attachments.keys() - wanted.keys() - {id(self.module)}:
+            self._attachments.pop(key).detach()
+        for key, (prefix, module) in wanted.items():
+            present = _by_module.get(key)
+            if present is not None and not present.part:
+                # It is the model of another guard, or a wrapper of one.
+                continue
+            if present is None or present.model is not self:
+                self._attachments[key] = Attachment(self.guard, self, module)
+            self._attachments[key].part = prefix
+            self._attachments[key].attach()
+
+    def _attach_packages(self, inventory: TensorInventory) -> None:
+        for key in self._packages.keys() - set(map(id, inventory.packages)):
+            self._packages.pop(key).remove()
+        for package in inventory.packages:
+            shadows = self._packages.setdefault(id(package), Shadows(package))
+            shadows.add("load_constants", partial(_as_update, self.root, None))
+        if isinstance(self.module, Runner):
+            self.module.install()
+
+    def move_to(self, module: nn.Module) -> None:
+        """Makes one of the submodules the model, and what was the model a wrapper of it."""
+        old = self.module
+        name = {part: name for name, part in old.named_modules()}.get(module)
+        if name:
+            for key in {id(old), id(module)} & self._attachments.keys():
+                self._attachments.pop(key).detach()
+            self._attachments[id(module)] = Attachment(self.guard, self, module)
+            self.module, self._attached_for = module, None
+            self.attach_root()
+            self.attach_wrapper(old, f"{name}.")
+
+    def detach(self) -> None:
+        for attachment in (*self.wrappers, *self._attachments.values()):
+            attachment.detach()
+        for shadows in self._packages.values():
+            shadows.remove()
+        self._attachments, self._packages, self._attached_for = {}, {}, None
+        self.forget_tensors()
+        if isinstance(self.module, Runner):
+            self.module.uninstall()

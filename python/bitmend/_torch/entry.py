@@ -1,153 +1,182 @@
-"""Runs a model's method between a scan and its verdict."""
+"""The functions that stand in for a module's methods, and which methods get one."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
-from types import AsyncGeneratorType, CoroutineType, FunctionType, GeneratorType
-from typing import TYPE_CHECKING, Any, NoReturn
+import inspect
+import re
+import weakref
+from collections.abc import Callable
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
 
-from .._core.report import IntegrityError
+from torch import Tensor, jit, nn
+from torch.nn.modules import module as _registry
+
+from .._core.report import warn
+from .call import Call, Method, Target, WayIn, run_guarded
+from .deferred import DEFERRED, defer
 from .dynamo import keep_out_of_graphs, run_eagerly
-from .steps import Arguments, Steps
+from .traces import flatten
 
-if TYPE_CHECKING:
-    from .guard import Guard
+# accelerate keeps the real forward under the second name, and puts it back from there.
+FORWARDS = ("forward", "_old_forward")
+ALWAYS_GUARDED = (*FORWARDS, "generate", "forward_features")
+"""These are guarded whatever they are given."""
+_MANAGING = re.compile(
+    r"(set|register|tie|untie|load|save)(_|$)"
+    r"|(init|initialize|reset|resize)_(.*_)?(weight|parameter|embedding|bias)"
+)
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_KNOWS_ALL_HOOKS = all(
+    name.removeprefix("_global") in _HOOKS
+    for name in nn.Module._call_impl.__code__.co_names
+    if name.endswith("_hooks") and not name.startswith("_get_")
+)
+_methods_of: "weakref.WeakKeyDictionary[type, list[str]]" = weakref.WeakKeyDictionary()
 
-Method = Callable[..., Any]
 
-_FORWARDS = ("forward", "_old_forward", "forward_features")
-_DEFERRED = (GeneratorType, CoroutineType, AsyncGeneratorType)
+def public_methods(module: nn.Module) -> list[str]:
+    """Those that a module may compute with: not torch's own, nor those that only manage it."""
+    kind = type(module)
+    if isinstance(module, jit.ScriptModule):
+        return list(filter(_may_compute, module._c._method_names()))
+    if kind not in _methods_of:
+        names = filter(_may_compute, dir(kind))
+        _methods_of[kind] = [n for n in names if _is_method(inspect.getattr_static(kind, n, None))]
+    bound = (name for name, value in list(vars(module).items()) if type(value) is MethodType)
+    own = [name for name in bound if vars(module)[name].__self__ is module and _may_compute(name)]
+    return _methods_of[kind] + own
 
 
-def entry_point(guard: "Guard", name: str, original: Method) -> Method:
-    """`original` with a scan ahead of it. If it returns work for later, that is scanned for too."""
-    thread = guard._thread
-    begin, finish = keep_out_of_graphs(guard._begin), keep_out_of_graphs(guard._finish)
-    defer, prepare = keep_out_of_graphs(_defer), keep_out_of_graphs(_prepare)
-    is_forward = name in _FORWARDS
-    # torch.compile keeps a few graphs for each code object, so each method needs its own.
-    call = FunctionType(_call.__code__.replace(), globals())
+def _may_compute(name: str) -> bool:
+    return not (name.startswith("_") or hasattr(nn.Module, name) or _MANAGING.match(name))
+
+
+def _is_method(value: object) -> bool:
+    return type(value) is FunctionType
+
+
+def with_graph_start(target: Target, method: Method) -> Method:
+    """torch.compile starts no graph in a forward of torch.nn, so this adds a frame where it does.
+
+    A submodule of the user's class is left as it is, so that all its like share one graph.
+    """
+    is_torchs = str(getattr(method, "__module__", "")).startswith("torch.nn.")
+    if target.part and not (is_torchs and target.module._modules):
+        return method
+    # torch.compile keeps a few graphs for each code object, so each model needs its own. But it
+    # would not reuse one block's graph for another whose submodules had other code objects.
+    call = _call if target.part else FunctionType(_call.__code__.replace(), globals())
 
     @run_eagerly
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        # torch.compile follows this test, so a nested entry point does not break its graph.
-        if thread.inside:
-            if thread.steps is None or not is_forward:
-                return call(original, args, kwargs)
-            begin_step, finish_step = thread.steps
-            begin_step(guard)
-            try:
-                return call(original, args, kwargs)
-            finally:
-                finish_step(guard)
-        tries, interrupt, arguments, steps = 1, None, None, None
-        if guard._settings.recheck or guard._settings.every_step:
-            arguments, steps = prepare(guard, is_forward, args, kwargs)
-        while (forward := begin()) is not None:
-            try:
-                try:
-                    thread.inside = True
-                    if steps is None:
-                        result = call(original, args, kwargs)
-                    else:
-                        with steps.counted():
-                            result = call(original, args, kwargs)
-                        if name == "generate" and type(result) not in _DEFERRED:
-                            steps.check()
-                    return defer(guard, result) if type(result) in _DEFERRED else result
-                except (KeyboardInterrupt, SystemExit) as caught:
-                    interrupt = caught
-                    raise
-                finally:
-                    thread.inside = False
-                    # Also if the forward failed: damage may be why, and then that is the error.
-                    finish(forward)
-            except IntegrityError as error:
-                if interrupt is not None:
-                    raise interrupt from None
-                if not (error.retryable and guard._settings.recheck and tries < 3):
-                    raise
-                if why := arguments and arguments.used_up():
-                    text = f"{error}. This call is not run again, because {why}; start it afresh"
-                    raise IntegrityError(text, error.damaged, retryable=True) from None
-                tries += 1
-        return call(original, args, kwargs)
+    def start(*args: Any, **kwargs: Any) -> Any:
+        return call(method, args, kwargs)
 
-    return guarded
-
-
-def _prepare(
-    guard: "Guard", is_forward: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Arguments | None, Steps | None]:
-    """What `recheck` and `every_step` need for one call."""
-    settings = guard._settings
-    arguments = Arguments(args, kwargs) if settings.recheck else None
-    return arguments, Steps(guard) if settings.every_step and not is_forward else None
+    return start
 
 
 def _call(method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Where torch.compile starts its graph. It would not start one in a forward of torch.nn."""
     return method(*args, **kwargs)
 
 
-def _defer(guard: "Guard", work: Any) -> Any:
-    if type(work) is GeneratorType:
-        return _generate(guard, work)
-    return _await(guard, work) if type(work) is CoroutineType else _stream(guard, work)
+def is_stepped(target: Target) -> bool:
+    """Whether its forward is a step of `generate`, which PEFT and others hand on to a part."""
+    return not target.part or hasattr(type(target.module), "generate")
 
 
-def _generate(guard: "Guard", inner: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-    """Each step is a forward of its own, which cannot be run again."""
-    resume: Method = inner.send
-    sent = None
-    while True:
-        forward, was_inside = guard._begin(), guard._thread.inside
-        try:
-            guard._thread.inside = True
-            item = resume(sent)
-        except StopIteration as end:
-            return end.value
-        finally:
-            guard._thread.inside = was_inside
-            if forward is not None:
-                guard._finish(forward)
-        try:
-            resume, sent = inner.send, (yield item)
-        except GeneratorExit:
-            inner.close()
-            raise
-        except BaseException as error:
-            resume, sent = inner.throw, error
+def entry_point(target: Target, name: str, original: Method, run: Method) -> Method:
+    """Stands in for the method `original`, which `run` calls."""
+    thread = target.guard._thread
+    way = WayIn(target, is_forward=name in FORWARDS)
+    is_step = name in (*FORWARDS, "forward_features") and is_stepped(target)
+    is_always = name in (*ALWAYS_GUARDED, "_call_impl")
+    way.has_steps = not is_step and name not in (*FORWARDS, "_call_impl")
+    is_lazy = any(test(original) for test in _LAZY)
+
+    @run_eagerly
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        # torch.compile follows these tests, so a nested entry point does not break its graph.
+        if thread.inside:
+            if is_step and thread.between_steps:
+                return run_guarded(_next_step(way), run, args, kwargs)
+            return run(*args, **kwargs)
+        is_wanted = is_always or name in target.always_guarded
+        if not is_wanted and not ((args or kwargs) and _has_tensor(args, kwargs)):
+            return run(*args, **kwargs)
+        if is_lazy:
+            return defer(way, original(*args, **kwargs))
+        call, steps = Call(way, (*args, *kwargs.values())), thread.steps
+        result = run_guarded(call, run, args, kwargs)
+        if type(result) in DEFERRED:
+            return defer(way, result)
+        if name == "generate" and call.has_steps and thread.steps == steps:
+            _warn_of_no_steps()
+        return result
+
+    async def awaited(*args: Any, **kwargs: Any) -> Any:
+        return await guarded(*args, **kwargs)
+
+    return awaited if inspect.iscoroutinefunction(original) else guarded
 
 
-async def _await(guard: "Guard", work: Awaitable[Any]) -> Any:
-    """One forward, which updates wait for even while it is suspended."""
-    forward = guard._begin()
-    try:
-        return await work
-    finally:
-        if forward is not None:
-            guard._finish(forward)
+_LAZY = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+"""Calling such a function runs none of its code."""
 
 
-async def _stream(guard: "Guard", inner: AsyncGenerator[Any, Any]) -> AsyncGenerator[Any, Any]:
-    resume: Method = inner.asend
-    sent = None
-    while True:
-        try:
-            item = await _await(guard, resume(sent))
-        except StopAsyncIteration:
-            return
-        try:
-            resume, sent = inner.asend, (yield item)
-        except GeneratorExit:
-            await inner.aclose()
-            raise
-        except BaseException as error:
-            resume, sent = inner.athrow, error
+@keep_out_of_graphs
+def _has_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return any(isinstance(value, Tensor) for value in flatten((*args, *kwargs.values())))
 
 
-def refuse_torchscript(how: str) -> NoReturn:
-    """TorchScript would drop the guard without a word."""
-    raise RuntimeError(
-        f"a protected model cannot be {how}, because the result would not be guarded; "
-        "call guard.detach() first, and protect the result"
+@keep_out_of_graphs
+def _next_step(way: WayIn) -> Call:
+    way.target.guard._thread.steps += 1
+    return Call(way, None)
+
+
+@keep_out_of_graphs
+def _warn_of_no_steps() -> None:
+    warn("every_step has no effect: generate() called no forward of the model")
+
+
+def module_call(
+    target: Target, original: Method, direct: list[Any], guard_forward: Callable[[], None]
+) -> Method:
+    """Stands in for `_call_impl`, through which calling a module goes whatever its `forward` is.
+
+    `direct` holds the entry for `forward`, and what that runs. Inside a guarded call, a submodule
+    without hooks goes straight to the latter. That saves as much time as its entries cost.
+    """
+    thread, state = target.guard._thread, vars(target.module)
+    is_torchs = getattr(original, "__func__", None) is nn.Module._call_impl
+    is_direct = _KNOWS_ALL_HOOKS and is_torchs and not is_stepped(target)
+    hooks, pre_hooks, back_hooks, back_pre_hooks = (
+        getattr(_registry, f"_global{n}") for n in _HOOKS
     )
+    with_hooks = entry_point(target, "_call_impl", original, original)
+    is_derived = keep_out_of_graphs(partial(_derives_weights, state))
+    guard_forward = keep_out_of_graphs(guard_forward)
+
+    @run_eagerly
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if thread.inside:
+            if (
+                is_direct
+                and state.get("forward") is direct[0]
+                and not (state["_forward_hooks"] or state["_forward_pre_hooks"])
+                and not (state["_backward_hooks"] or state["_backward_pre_hooks"])
+                and not (hooks or pre_hooks or back_hooks or back_pre_hooks)
+            ):
+                return direct[1](*args, **kwargs)
+            return original(*args, **kwargs)
+        if state.get("forward") is not direct[0]:
+            guard_forward()
+        if state.get("_forward_pre_hooks") and is_derived():
+            return with_hooks(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    return call
+
+
+def _derives_weights(state: dict[str, Any]) -> bool:
+    """Pruning and the norms of weights compute those in a pre-hook, which must follow the scan."""
+    return any(isinstance(value, Tensor) for value in list(state.values()))

@@ -10,6 +10,7 @@ from torch._C import DisableTorchFunction
 from torch.nn.modules.batchnorm import _NormBase
 
 from .._core.engine import OwnWrites
+from . import aliases as _aliases
 from . import unreached as _unreached
 from .discovery import Discovery, Found, Place, attributes, walk
 from .memory import FLOATS, Held, ordinals, out_of_reach, plain_view
@@ -25,6 +26,7 @@ class TensorInventory:
         self, model: nn.Module, options: Options, earlier: "TensorInventory | None" = None
     ) -> None:
         """`earlier` is the one that is sealed, if this is to be compared with it."""
+        self._alias_changes = _aliases.unwatched_changes()
         self.places = list(walk(model))
         self.tensors: dict[str, Held] = {}
         self.unsaved: set[str] = set()
@@ -54,18 +56,30 @@ class TensorInventory:
         # What is not guarded must not be kept alive.
         found.tensors, found.attributes, found.scratch = [], {}, []
         self.devices = ordinals(self.tensors.values())
+        self.identities = self.identities_under("")
+        """The `id` of each guarded tensor, and of each that keeps its values in one."""
+        self.size = sum(held.memory.nbytes for held in self.tensors.values())
+        self.compare_limit = max(self.size // 8, 1 << 18)
+        """How many bytes of another tensor can be read twice, at little cost beside a scan."""
 
-    def renewed(self, model: nn.Module) -> "TensorInventory":
-        """The model's tensors as they are now. After writes in place, this reuses the rest."""
+    def identities_under(self, prefix: str) -> set[int]:
+        """The `identities` of the tensors whose names start so."""
+        beneath = (held for name, held in self.tensors.items() if name.startswith(prefix))
+        return {key for held in beneath for key in (held.identity, *map(id, held.wrappers))}
+
+    def recounted(self, model: nn.Module, options: Options) -> "TensorInventory | None":
+        """The model's tensors as they are now, if they have only been written to in place."""
         with DisableTorchFunction():
-            is_same_model = model is self.places[0][1][0] and self._structure.unchanged()
-            if is_same_model and self._outline and self._outline == self._make_outline():
+            is_same = model is self.places[0][1][0] and options is self._skipped.options
+            is_same = is_same and self._structure.unchanged()
+            if is_same and self._outline and self._outline == self._make_outline():
                 new = copy.copy(self)
+                new._alias_changes = _aliases.unwatched_changes()
                 new.tensors = {name: held.recounted() for name, held in self.tensors.items()}
                 new._watch = TensorWatch(new.tensors.values(), self._watch)
                 if new._watch.unchanged():
                     return new
-        return TensorInventory(model, self._skipped.options, self)
+        return None
 
     def require_tensors(self) -> None:
         """Having nothing to guard is an error."""
@@ -77,6 +91,8 @@ class TensorInventory:
 
     def is_current(self) -> bool:
         """The quick test. False may be a false alarm."""
+        if self._alias_changes != _aliases.unwatched_changes():
+            return False
         with DisableTorchFunction():
             return (
                 self._structure.unchanged() and self._watch.unchanged() and self._modes.unchanged()
@@ -149,7 +165,7 @@ class TensorInventory:
 
     def _make_outline(self) -> list[object] | None:
         """What else decides the sorting, besides what the watches see. None if too much does."""
-        if self.packages or self.out_of_reach or any(map(_is_opaque, self.places)):
+        if self.packages or self.parts or self.out_of_reach or any(map(_is_opaque, self.places)):
             return None
         outline: list[object] = []
         for prefix, owners in self.places:

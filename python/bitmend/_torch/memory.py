@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._core.engine import Region
+from .aliases import AliasCounters, unrecorded
 from .forms import is_wrapper
 
 FLOATS = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
@@ -80,7 +81,8 @@ class Held:
         """What has a reference of its own to the memory, so that the tensor cannot be moved."""
         self.tensor = tensor = plain_view(tensor)
         # `.to()` swaps the storage beneath the tensor itself; this alias keeps the old one alive.
-        self.memory = tensor.data
+        self.memory = unrecorded(tensor)
+        self.aliases = [AliasCounters.of(one) for one in (tensor, *wrappers)]
         self._count()
         axes = tuple(zip(tensor.shape, tensor.stride(), strict=True))
         width = tensor.element_size()
@@ -96,7 +98,7 @@ class Held:
 
     def recounted(self) -> "Held":
         """The same memory, with the writes that have been recorded since."""
-        if not self.is_written():
+        if self._count_alias_writes()[0] == self._alias_versions and not self.is_written():
             return self
         new = copy.copy(self)
         new._count()
@@ -107,6 +109,14 @@ class Held:
         self.counters = [(wrapper, version_of(wrapper)) for wrapper in self.wrappers]
         """The other tensors on which torch records writes to this memory, with their versions."""
         self.writes = _total(self.version, *(version for _, version in self.counters))
+        self._alias_versions, aliases = self._count_alias_writes()
+        self.alias_writes = sum(self._alias_versions)
+        self.counters += aliases
+
+    def _count_alias_writes(self) -> tuple[list[int], list[tuple[Tensor, int]]]:
+        """All counts of writes through `.data`, and those of them that a watch can read."""
+        own = self.aliases[0].versions()
+        return [version for _, version in own] + [a.wrapper_writes for a in self.aliases[1:]], own
 
     def is_written(self) -> bool:
         """Whether torch has recorded a write since."""

@@ -1,9 +1,8 @@
-"""What all guards of a process share: their list, the hooks on optimizers, and care around fork."""
+"""What all guards of a process share: their list, what they add to torch, and care around fork."""
 
 import os
 import threading
 import weakref
-from typing import TYPE_CHECKING
 
 from torch import nn
 from torch.optim.optimizer import (
@@ -13,31 +12,33 @@ from torch.optim.optimizer import (
 )
 from torch.utils.hooks import RemovableHandle
 
+from . import aliases as _aliases
 from .dynamo import keep_out_of_graphs
-
-if TYPE_CHECKING:
-    from .guard import Guard
-    from .inventory import TensorInventory
+from .inventory import TensorInventory
+from .model import GuardedModel
 
 lock = threading.RLock()
-"""Held while a guard is made or withdrawn, so that two threads cannot protect one model twice."""
+"""Held while a guard is made, so that two threads cannot protect one model twice."""
+entries_lock = threading.RLock()
+"""Held, briefly, while entries are added to modules or to torch, or are taken away."""
 
 # Replaced and never changed, so that any thread may read it without the lock.
-_guards: tuple["weakref.ref[Guard]", ...] = ()
+_models: tuple["weakref.ref[GuardedModel]", ...] = ()
 _hooks: list[RemovableHandle] = []
 
 
-def guards() -> list[tuple["Guard", nn.Module]]:
-    """Each attached guard, with its model."""
-    found = (guard for ref in _guards if (guard := ref()) and not guard._detached)
-    return [(guard, attachment.module) for guard in found if (attachment := guard._attachment())]
+def models() -> list[GuardedModel]:
+    """Each model that has a guard."""
+    return [model for ref in _models if (model := ref()) and not model.guard._detached]
 
 
-def enrol(guard: "Guard") -> None:
-    """Makes a new guard known."""
-    global _guards
-    with lock:
-        _guards = (*(weakref.ref(other) for other, _ in guards()), weakref.ref(guard))
+def enrol(model: GuardedModel) -> None:
+    """Makes a newly guarded model known."""
+    global _models
+    with entries_lock:
+        _models = (*_models, weakref.ref(model))
+        weakref.finalize(model, forget_unguarded).atexit = False
+        _aliases.start_recording()
         if not _hooks:
             # Before the step, so that no other thread's scan undoes it; after it, because a step
             # with a closure has no gradients before.
@@ -45,26 +46,26 @@ def enrol(guard: "Guard") -> None:
             _hooks.append(register_optimizer_step_post_hook(_note_step))
 
 
-def withdraw(guard: "Guard") -> None:
-    """Forgets a guard. The last one takes the hooks with it."""
-    global _guards
-    with lock:
-        _guards = tuple(weakref.ref(other) for other, _ in guards() if other is not guard)
-        while _hooks and not _guards:
-            _hooks.pop().remove()
+def forget_unguarded() -> None:
+    """Forgets the models that are gone or detached. The last one leaves torch as it was."""
+    global _models
+    with entries_lock:
+        _models = tuple(map(weakref.ref, models()))
+        if not _models:
+            _aliases.stop_recording()
+            while _hooks:
+                _hooks.pop().remove()
 
 
-def refuse_nesting(model: nn.Module, inventory: "TensorInventory") -> None:
+def refuse_nesting(model: nn.Module, inventory: TensorInventory) -> None:
     """A guard inside another would scan twice, and take the other's updates for faults."""
-    for other, theirs in guards():
-        attachment = other._attachment()
-        sealed = attachment and attachment.latest()
+    for other in models():
+        theirs, sealed = other.module, other.latest()
         if theirs is model or not sealed:
             continue
         if theirs in model.modules() or model in theirs.modules():
-            guarded = {held.identity for held in sealed.tensors.values()}
             for name, held in inventory.tensors.items():
-                if held.identity in guarded:
+                if held.identity in sealed.identities:
                     raise ValueError(
                         f"{name!r} is guarded already, as part of a {type(theirs).__name__}; "
                         "detach that guard, or leave its tensors out with exclude="
@@ -73,17 +74,16 @@ def refuse_nesting(model: nn.Module, inventory: "TensorInventory") -> None:
 
 @keep_out_of_graphs
 def _note_step(optimizer: Optimizer, *_: object) -> None:
-    if live := guards():
+    if live := models():
         groups = optimizer.param_groups
         stepped = [p for group in groups for p in group["params"] if p.grad is not None]
-        for guard, _model in live:
-            if attachment := guard._attachment():
-                attachment.note_step(stepped)
+        for model in live:
+            model.note_step(stepped)
 
 
 def _after_fork() -> None:
-    global lock
-    lock = threading.RLock()
+    global lock, entries_lock
+    lock, entries_lock = threading.RLock(), threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):

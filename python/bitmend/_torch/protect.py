@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterable
 from os import PathLike
-from typing import Literal
+from typing import Literal, cast
 
 from .._core.report import Event
 from . import process as _process
-from .attach import has_method
 from .guard import Guard
 from .options import Options, Selector, several
-from .wrappers import unwrap
+from .shadows import has_method
+from .wrappers import refuse_serving_from_a_copy, unwrap
 
 
 def protect(
@@ -33,7 +33,7 @@ def protect(
     retire: bool = False,
     min_coverage: float = 0.0,
 ) -> Guard:
-    """Seals the model's weights, and from now on scans them before each forward.
+    """Seals the model's weights, and from now on checks them around each forward.
 
     A model has one guard: calling this again returns the same one, with the options now given.
 
@@ -57,14 +57,17 @@ def protect(
             checked against it, by name, and repaired. A seal of another model or dtype raises
             `ValueError`, and damage beyond repair `IntegrityError`.
         scan_fraction: Each forward scans at most this share of the weights, in rotation, so that a
-            flip is found within ceil(1 / scan_fraction) forwards.
+            flip is found within ceil(1 / scan_fraction) forwards. With 0, only the scrubber scans.
         every_step: Each forward inside `generate` scans too, and `scan_fraction` rotates over them.
-        recheck: Scans again after each forward, and runs it again if a weight changed meanwhile.
-            After three tries it raises `IntegrityError`, and at once if the call has used up an
-            argument, such as a streamer or a cache. Otherwise the forward must be safe to repeat.
+        recheck: By default, unless `scan_fraction` is under 1, a scan follows each forward. If a
+            weight has changed, a call that left no trace is run again, three times at most, and
+            any other raises a retryable `IntegrityError`. True also runs it again if it may have
+            fired hooks or changed the model's state, but never if it has used up an argument, such
+            as a streamer or a cache. False gives up that scan.
         scrub_rate: Starts a thread that reads the weights at this many bytes a second and repairs
             them, so that an idle model does not collect damage.
-        methods: Methods to guard besides `forward`, `generate` and `forward_features`.
+        methods: Methods to guard whatever they are given, as `forward`, `generate` and
+            `forward_features` are. Other public methods are guarded when they are given a tensor.
         backup: Heals damage of any size from disk: the checkpoint that the weights came from, or
             True for the guard's own copy, which follows updates. That copy's folder is
             `$BITMEND_BACKUP_DIR`, or else `$TMPDIR`, or else `/var/tmp`.
@@ -72,6 +75,7 @@ def protect(
         min_coverage: Refuses the model, with `ValueError`, if `coverage.share` is under this.
     """
     model, wrappers = unwrap(model)
+    refuse_serving_from_a_copy(model)
     options = Options(
         policy=policy,
         threshold=threshold,
@@ -95,7 +99,7 @@ def protect(
         if not has_method(model, name):
             raise ValueError(f"methods: {type(model).__name__} has no method {name!r}")
     with _process.lock:
-        known = [guard for guard, its_model in _process.guards() if its_model is model]
-        guard = known[0] if known else Guard(model, options)
+        known = [other.guard for other in _process.models() if other.module is model]
+        guard = cast(Guard, known[0]) if known else Guard(model, options)
     guard._configure(options, wrappers)
     return guard

@@ -25,6 +25,17 @@ def _module_of(model: Any) -> nn.Module:
     raise TypeError(f"expected a torch.nn.Module, not {kind}{advice}")
 
 
+def refuse_serving_from_a_copy(model: nn.Module) -> None:
+    """Guarding the weights that such a wrapper keeps would guard none of its answers."""
+    kinds = {(kind.__module__, kind.__name__) for kind in type(model).__mro__}
+    if ("ultralytics.engine.model", "Model") in kinds:
+        raise ValueError(
+            f"{type(model).__name__} predicts with a fused copy of its weights, which it makes "
+            "anew when its settings change. Guard each such copy: model.add_callback("
+            '"on_predict_start", lambda predictor: bitmend.protect(predictor.model.model))'
+        )
+
+
 def unwrap(given: object) -> tuple[nn.Module, dict[nn.Module, str]]:
     """The model inside torch's own wrappers, and each wrapper with the prefix that it adds."""
     model = _module_of(given)
