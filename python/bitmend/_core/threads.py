@@ -5,18 +5,44 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 _harmless: set[int] = set()
 """The package's own threads, which write to no model."""
 
 
 def task() -> int:
-    """A number for the asyncio task that this thread is running, or 0."""
-    asyncio = sys.modules.get("asyncio")
-    # The module may be in the middle of its import.
-    loop = hasattr(asyncio, "current_task") and asyncio and asyncio._get_running_loop()
-    running = loop and asyncio and asyncio.current_task(loop)
-    return id(running) if running else 0
+    """A number for the task of asyncio or trio, or the greenlet, that this thread is running.
+
+    It is 0 for code that is none of them. The core takes all tasks for a part of such code.
+    """
+    running = _asyncio_task() or _trio_task() or _greenlet()
+    return 0 if running is None else id(running)
+
+
+def _asyncio_task() -> object:
+    # Each module may be in the middle of its import.
+    asyncio: Any = sys.modules.get("asyncio")
+    loop = hasattr(asyncio, "current_task") and asyncio._get_running_loop()
+    return asyncio.current_task(loop) if loop else None
+
+
+def _trio_task() -> object:
+    trio: Any = sys.modules.get("trio.lowlevel")
+    try:
+        return trio.current_task() if hasattr(trio, "current_task") else None
+    except RuntimeError:
+        return None
+
+
+def _greenlet() -> object:
+    greenlet: Any = sys.modules.get("greenlet")
+    if not hasattr(greenlet, "getcurrent"):
+        return None
+    running = greenlet.getcurrent()
+    # Their schedulers run other greenlets whenever the main one waits, and not at its request.
+    has_scheduler = "gevent" in sys.modules or "eventlet" in sys.modules
+    return running if has_scheduler or running.parent is not None else None
 
 
 def is_alone() -> bool:
