@@ -25,7 +25,7 @@ class BaseGuard:
     def __init__(self, core: _native.Guard, settings: Settings) -> None:
         self._core, self._settings = core, settings
         self._detached = False
-        self._scrubber = Scrubber(self)
+        self._scrubber = Scrubber(self._scrub)
 
     def scan(self, repair: bool = True) -> Report:
         """Scans and repairs the weights now.

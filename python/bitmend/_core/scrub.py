@@ -8,12 +8,9 @@ import logging
 import os
 import threading
 import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from . import threads as _threads
-
-if TYPE_CHECKING:
-    from .base import BaseGuard
 
 _all: "weakref.WeakSet[Scrubber]" = weakref.WeakSet()
 
@@ -21,8 +18,9 @@ _all: "weakref.WeakSet[Scrubber]" = weakref.WeakSet()
 class Scrubber:
     """One guard's thread. It keeps neither the guard nor the model alive, and ends with either."""
 
-    def __init__(self, guard: "BaseGuard") -> None:
-        self._guard = weakref.ref(guard)
+    def __init__(self, scrub: Callable[[], float | None]) -> None:
+        """`scrub` is the guard's method for one round, which gives the seconds until the next."""
+        self._scrub = weakref.WeakMethod(scrub)
         self._thread: threading.Thread | None = None
         self._stop = threading.Event()
         self.forked = False
@@ -59,9 +57,9 @@ class Scrubber:
                 pause = self._round()
 
     def _round(self) -> float | None:
-        guard = self._guard()
+        scrub = self._scrub()
         try:
-            return guard._scrub() if guard else None
+            return scrub() if scrub else None
         except Exception:
             # The user's `on_event` must not end the scrubbing.
             logging.getLogger("bitmend").exception("an event handler failed in the scrubber")
