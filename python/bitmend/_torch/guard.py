@@ -38,7 +38,7 @@ class Guard(ForwardGuard):
         """Scans all weights now, and repairs them.
 
         Damage that cannot be repaired raises `IntegrityError`. With `repair=False` nothing is
-        written, and all damage is in the report, whatever `scan_fraction` is.
+        repaired, and all damage is in the report, whatever `scan_fraction` is.
         """
         report = super().scan(repair)
         if not report.clean:
