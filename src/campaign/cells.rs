@@ -78,7 +78,10 @@ impl Targets {
     pub fn strikes(&self, kept: &Kept, cell: &Cell, seed: u64) -> Result<Vec<Strike>> {
         match (&cell.fault, cell.worst) {
             (None, _) => Ok(Vec::new()),
-            (Some(fault), None) => fault::draw(&self.regions, fault, seed, Neighbours::InOrder),
+            (Some(fault), None) => {
+                let weights = &self.regions[..self.weights];
+                fault::draw(&self.regions, weights, fault, seed, Neighbours::InOrder)
+            }
             (Some(fault), Some(count)) => {
                 worst::strikes(kept, &self.layers, (&cell.text, fault), count, self.quantized)
             }

@@ -19,7 +19,7 @@ pub(super) const MAX_TRIALS: u64 = 10_000_000;
 #[non_exhaustive]
 pub struct Plan {
     /// Each is a [`Fault`](crate::Fault), `worst=N`, or a sweep over several: `ber=1e-9..1e-4` and
-    /// `flips=1..1000` by decades, `bits=0..31` bit by bit, `tensors=each` or
+    /// `flips=1..1000` by decades, `bits=0..31` and `lane=0..7` one by one, `tensors=each` or
     /// `tensors=each:PATTERN` tensor by tensor.
     pub faults: Vec<String>,
     /// `off`, `zscore`, `exact`, `clamp`, `secded`, or one of the workload's own defences.

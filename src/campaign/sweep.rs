@@ -184,7 +184,8 @@ fn values(key: &str, value: &str, names: Names) -> Result<Vec<String>, String> {
     let (first, last) = (first.trim(), last.trim());
     let (sweep, example) = match key {
         "ber" => (decades_of_rates(first, last), "1e-9..1e-4"),
-        "bits" => (each_bit(first, last), "0..31"),
+        "bits" => (each_number(first, last), "0..31"),
+        "lane" => (each_number(first, last), "0..7"),
         _ => (decades(first, last), "1..1000"),
     };
     sweep.filter(|values| !values.is_empty()).ok_or(format!(
@@ -201,8 +202,8 @@ fn decades_of_rates(first: &str, last: &str) -> Option<Vec<String>> {
     Some(rates.take_while(|text| rate(text).is_some_and(|rate| rate <= last)).collect())
 }
 
-fn each_bit(first: &str, last: &str) -> Option<Vec<String>> {
-    Some((first.parse::<u8>().ok()?..=last.parse().ok()?).map(|bit| bit.to_string()).collect())
+fn each_number(first: &str, last: &str) -> Option<Vec<String>> {
+    Some((first.parse::<u8>().ok()?..=last.parse().ok()?).map(|n| n.to_string()).collect())
 }
 
 fn decades(first: &str, last: &str) -> Option<Vec<String>> {
@@ -227,6 +228,7 @@ mod tests {
 
     #[test]
     fn sweeps_multiply() {
+        assert_eq!(texts("lane=0..2"), ["lane=0", "lane=1", "lane=2"]);
         assert_eq!(texts("BER = 3e-7 .. 0.0001"), ["ber=3e-7", "ber=3e-6", "ber=3e-5"]);
         assert_eq!(texts("ber=1e-9..1e-4").len(), 6);
         assert_eq!(texts("worst=1..100"), ["worst=1", "worst=10", "worst=100"]);

@@ -68,7 +68,7 @@ pub(super) fn strikes(
         let place = Place { device, address: piece.address + element * width, width };
         let (region, index) = kept.element(piece, place.address);
         let bits = worst_flip(dtype, bits, fault.mask(dtype))?;
-        Some(Strike { tensor: region.name.clone(), index, place, bits })
+        Some(Strike { tensor: region.name.clone(), index, place, bits, source: None })
     };
     Ok(largest.into_sorted_vec().into_iter().filter_map(strike).collect())
 }

@@ -19,8 +19,8 @@ const ROWS: usize = 20;
 pub(super) struct Args {
     /// A safetensors, PyTorch, GGUF or ONNX file, an index of shards, or their folder
     file: PathBuf,
-    /// flips=N, ber=RATE, at=TENSOR[INDEX], burst=BYTES, wipe=BYTES or pages=N, and after commas any of
-    /// bits=30|sign|exponent|mantissa, tensors=PATTERN and stuck=0|1
+    /// flips=N, ber=RATE, at=TENSOR[INDEX], burst=BYTES, wipe=BYTES, pages=N, misaddressed=N or
+    /// lane=I, and after commas any of bits=30|sign|exponent|mantissa, tensors=PATTERN and stuck=0|1
     #[arg(long, value_name = "F")]
     fault: String,
     /// The same seed gives the same damage

@@ -243,3 +243,20 @@ fn a_changed_or_bad_campaign_is_refused_and_nothing_is_lost() {
     fs::write(folder.path().join("manifest.json"), r#"{"format": 3}"#).unwrap();
     refuses(&model, &good, "has format 3");
 }
+
+#[test]
+fn faults_that_follow_addresses_are_the_same_wherever_the_weights_lie_and_heal_from_a_backup() {
+    let mut plan = plan(&["misaddressed=40", "lane=3"], &["off", "exact"], 2);
+    plan.backup = Some("true".into());
+    let [here, there] = [0, 1000].map(|gap| {
+        let tensors = [(30, 0), (50_000, 1)]
+            .map(|(count, seed)| Tensor { gap, ..Tensor::weights(DType::F32, count, seed) });
+        let model = Model::new(tuned_targets().next().unwrap(), &tensors);
+        let folder = tempfile::tempdir().unwrap();
+        for tallies in run(&model, &plan, folder.path()).unwrap().chunks(2) {
+            assert_eq!((tallies[0].silent, tallies[1].corrected), (2, 2));
+        }
+        Vec::from_iter(records(folder.path()).iter().map(|record| record["flips"].clone()))
+    });
+    assert_eq!(here, there);
+}

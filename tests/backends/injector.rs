@@ -1,6 +1,8 @@
 //! The injector, judged by comparing memory with a kept copy.
 
-use bitmend::{DType, Fault};
+use std::collections::BTreeSet;
+
+use bitmend::{DType, Fault, internals};
 
 use crate::support::{Model, Tensor, tuned_targets};
 
@@ -27,6 +29,7 @@ fn the_list_is_what_changed_and_undoes_it() {
         "flips=99,stuck=1",
         "wipe=4100",
         "pages=2",
+        "lane=5",
     ];
     for (target, fault) in tuned_targets().flat_map(|target| faults.map(|fault| (target, fault))) {
         let model = Model::f32(target, &[700, 9, 500]);
@@ -154,6 +157,9 @@ fn a_bad_fault_is_one_line_that_names_the_cause_and_changes_nothing() {
         ("flips=1,bits=32", "no such bits"),
         ("flips=1,tensors=layer*", "no tensor matches"),
         ("flips=1,stuck=2", "0 or 1"),
+        ("lane=8", "from 0 to 7"),
+        ("misaddressed=1", "no tensor has another 4 KiB"),
+        ("misaddressed=3", "pages to hit"),
     ] {
         let message = model.inject(fault, 0).unwrap_err().to_string();
         assert!(message.contains(cause) && !message.contains(char::is_control), "{message}");
@@ -171,4 +177,45 @@ fn pages_are_whole_distinct_and_random() {
     let struck: Vec<_> = bits.into_iter().filter(|&count| count > 0).collect();
     assert!(struck.len() == 7 && struck.iter().all(|count| (15_000..17_500).contains(count)));
     assert!(model.inject("pages=41", 0).unwrap_err().to_string().contains("only 40 pages"));
+}
+
+#[test]
+fn misaddressed_pages_lie_on_real_addresses_and_hold_other_weights() {
+    let counts = [3000, 9, 100, 2100, 30, 30, 1500];
+    for (target, seed) in tuned_targets().zip(0..).flat_map(|(t, n)| [(t, n), (t, n + 9)]) {
+        let model = Model::f32(target, &counts);
+        let start = internals::addresses(&model.regions[0]).start;
+        let page = |byte: usize| (start + byte) / 4096;
+        let all = page(model.kept.len() - 1) + 1 - page(0);
+        for count in [1, 3, all] {
+            let injection = model.inject(&format!("misaddressed={count}"), seed).unwrap();
+            let struck: BTreeSet<_> =
+                flipped(&model).into_iter().map(|bit| page(bit / 8)).collect();
+            assert_eq!(struck.len(), count);
+            let now = model.memory.read();
+            for number in struck {
+                let first = (number * 4096).saturating_sub(start);
+                let copy = &now[first..now.len().min((number + 1) * 4096 - start)];
+                assert!(model.kept.windows(copy.len()).any(|source| source == copy));
+            }
+            // SAFETY: the model is alive.
+            unsafe { injection.undo() }.unwrap();
+            assert!(model.is_intact());
+        }
+    }
+}
+
+#[test]
+fn a_lane_is_one_byte_of_every_aligned_eight() {
+    let tensors = [(DType::U8, 1003), (DType::F16, 1001), (DType::F32, 501), (DType::F64, 200)]
+        .map(|(dtype, count)| Tensor { dtype, bytes: vec![1; count * dtype.size()], gap: 0 });
+    for lane in 0..8 {
+        let model = Model::new(tuned_targets().next().unwrap(), &tensors);
+        let start = internals::addresses(&model.regions[0]).start;
+        model.inject(&format!("lane={lane}"), 0).unwrap();
+        let bytes: BTreeSet<_> = flipped(&model).into_iter().map(|bit| bit / 8).collect();
+        assert!(bytes.iter().all(|byte| (start + byte) % 8 == lane));
+        // Of 826 bytes, about one in 256 is drawn as it was.
+        assert!((810..=828).contains(&bytes.len()), "{}", bytes.len());
+    }
 }

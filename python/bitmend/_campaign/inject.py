@@ -64,7 +64,7 @@ class Injection:
 
     def __init__(self, model: "Target", fault: str, seed: int) -> None:
         self.seed = seed
-        """The same fault, seed and model give the same damage."""
+        """The same fault, seed and model, at the same addresses, give the same damage."""
         self._target = _target(model)
         self._core = _native.Injection(self._target.regions, fault, seed)
         self._target.written()
@@ -102,9 +102,10 @@ def inject(model: "Target", fault: str, seed: int | None = None) -> Injection:
     Args:
         model: Any module, protected or not; a `bitmend.onnx.InferenceSession`; or the mapping
             that `protect_buffers` takes.
-        fault: `flips=N`, `ber=1e-6`, `at=conv1.weight[17]`, `burst=BYTES`, `wipe=BYTES` or
-            `pages=N`, with qualifiers after commas: `bits=30`, `bits=sign|exponent|mantissa`,
-            `tensors=layer1.*`, `stuck=0|1`.
+        fault: `flips=N`, `ber=1e-6`, `at=conv1.weight[17]`, `burst=BYTES`, `wipe=BYTES`,
+            `pages=N`, `misaddressed=N` (pages that hold other weights) or `lane=I` (byte I of every
+            eight, as by a dead chip), with qualifiers after commas: `bits=30`,
+            `bits=sign|exponent|mantissa`, `tensors=layer1.*`, `stuck=0|1`.
         seed: From 0 to 2**64 - 1. By default one is drawn, and kept in the result.
     """
     if not isinstance(fault, str):

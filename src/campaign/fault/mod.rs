@@ -1,5 +1,6 @@
 //! The fault injector: seeded damage to regions, listed element by element, and undone on request.
 
+mod addresses;
 #[cfg(feature = "cli")]
 pub(crate) mod file;
 mod guarded;
@@ -20,6 +21,7 @@ pub(crate) use crate::backend::memory::Place;
 use crate::backend::{Layout, memory};
 use crate::error::Result;
 use crate::region::Region;
+use crate::support::memory::reserve;
 
 /// One element that an injection changed.
 #[derive(Debug, Clone, Serialize)]
@@ -44,6 +46,8 @@ pub(crate) struct Strike {
     pub index: usize,
     pub place: Place,
     pub bits: u64,
+    /// The element that these bits are copied from, if they are not flipped.
+    pub source: Option<Place>,
 }
 
 /// Where a change lies says nothing about the fault, so it plays no part in comparisons.
@@ -103,14 +107,16 @@ impl Injection {
 pub unsafe fn inject(regions: &[Region], fault: &Fault, seed: u64) -> Result<Injection> {
     let mut regions = regions.to_vec();
     memory::mark_read_only(&mut regions);
-    let strikes = draw(&regions, fault, seed, Neighbours::InMemory)?;
+    let strikes = draw(&regions, &regions, fault, seed, Neighbours::InMemory)?;
     // SAFETY: passed on from the caller.
     unsafe { strike(strikes, fault) }
 }
 
 /// Where `fault` strikes. No memory is touched; read-only regions must be marked as such.
+/// Misaddressed pages are copies from `weights`, which are among the regions.
 pub(crate) fn draw(
     regions: &[Region],
+    weights: &[Region],
     fault: &Fault,
     seed: u64,
     neighbours: Neighbours,
@@ -120,33 +126,43 @@ pub(crate) fn draw(
     if targets.is_empty() {
         return Err(fault.refuse("the tensors have no such bits; check their dtype"));
     }
-    let hits = sites::draw(&targets, fault, neighbours, &mut ChaCha8Rng::seed_from_u64(seed))?;
-    let strike = |sites::Hit { target, offset, bits }| {
+    let rng = &mut ChaCha8Rng::seed_from_u64(seed);
+    let hits = sites::draw(&targets, weights, fault, neighbours, rng)?;
+    let strike = |sites::Hit { target, offset, bits, source }| {
         let (device, width) = (target.layout.device, target.dtype.size());
         let (region, index) = target.layout.element(target.span, offset);
         let index = if let Kind::At { index, .. } = fault.kind { index } else { index };
         let place = Place { device, address: target.address + offset, width };
-        Strike { tensor: region.name.clone(), index, place, bits }
+        let source = source.map(|(device, address)| Place { device, address, width });
+        Strike { tensor: region.name.clone(), index, place, bits, source }
     };
     Ok(hits.into_iter().map(strike).collect())
 }
 
-/// Flips the bits, or sets them if that is what `fault` does.
+/// Flips the bits, or sets or copies them if that is what `fault` does.
 ///
 /// # Safety
 ///
-/// Each place is valid for reads and writes, and no Rust reference to it is alive.
+/// Each place is valid for reads and writes, and no Rust reference to it is alive. Each source is
+/// valid for reads.
 pub(crate) unsafe fn strike(strikes: Vec<Strike>, fault: &Fault) -> Result<Injection> {
     let stuck = fault.stuck.or(matches!(fault.kind, Kind::Wipe(_)).then_some(false));
     let mut changes = Vec::new();
+    reserve(&mut changes, strikes.len())?;
     // SAFETY: passed on from the caller.
     let found = unsafe { memory::gather(strikes.iter().map(|strike| strike.place))? };
-    for (Strike { tensor, index, place, bits }, old_bits) in strikes.into_iter().zip(found) {
-        let new_bits = match stuck {
-            None => old_bits ^ bits,
-            Some(true) => old_bits | bits,
-            Some(false) => old_bits & !bits,
+    // SAFETY: passed on from the caller.
+    let mut copied =
+        unsafe { memory::gather(strikes.iter().filter_map(|s| s.source))? }.into_iter();
+    for (Strike { tensor, index, place, bits, source }, old_bits) in strikes.into_iter().zip(found)
+    {
+        let wanted = match (stuck, source.and_then(|_| copied.next())) {
+            (Some(true), _) => u64::MAX,
+            (Some(false), _) => 0,
+            (None, Some(copy)) => copy,
+            (None, None) => !old_bits,
         };
+        let new_bits = old_bits & !bits | wanted & bits;
         if new_bits != old_bits {
             changes.push(Change { tensor, index, old_bits, new_bits, place });
         }
@@ -228,8 +244,10 @@ mod tests {
         let mut weights = vec![0u8; 1 << 20];
         let regions = [Region::new("w", weights.as_mut_ptr(), 1 << 20, DType::U8)];
         crate::support::sandbox::short_of_memory(|| {
-            for fault in ["flips=100000", "burst=512KiB", "pages=100"] {
-                let drawn = draw(&regions, &fault.parse().unwrap(), 0, Neighbours::InMemory);
+            for fault in ["flips=100000", "burst=512KiB", "pages=100", "misaddressed=100", "lane=0"]
+            {
+                let drawn =
+                    draw(&regions, &regions, &fault.parse().unwrap(), 0, Neighbours::InMemory);
                 assert!(drawn.unwrap_err().to_string().starts_with("out of memory"));
             }
         });

@@ -20,6 +20,8 @@ use crate::support::text::printable;
 /// | `burst=BYTES` | a run of random bytes; sizes may end in `KiB` or `MiB` |
 /// | `wipe=BYTES` | a run of zeros |
 /// | `pages=N` | N scattered pages of 4 KiB, each filled with random bytes, as a failed DRAM row leaves them |
+/// | `misaddressed=N` | N pages of 4 KiB, each a copy of other weights, as a fault in an address line leaves them |
+/// | `lane=I` | byte I of every eight, from 0 to 7, is random, as a dead chip leaves it |
 ///
 /// | Qualifier | Meaning |
 /// |---|---|
@@ -27,8 +29,12 @@ use crate::support::text::printable;
 /// | `tensors=layer1.*` | only tensors whose names match; `*` and `?` are wildcards, and `\|` joins patterns |
 /// | `stuck=0`, `stuck=1` | set the bits once instead of flipping them |
 ///
-/// A run lies inside one tensor. If none is long enough it crosses neighbours in memory, and only
-/// then does the damage depend on more than the seed and the tensors' shapes and order.
+/// A run lies inside one tensor. If none is long enough it crosses neighbours in memory, and
+/// `misaddressed` and `lane` always follow real addresses. Only in these cases does the damage depend
+/// on more than the seed and the tensors' shapes and order. A campaign lays the tensors end to end
+/// for them instead, so that a trial is the same in every process.
+///
+/// A fault may strike 2²⁴ bits or bytes, so past 128 MiB of weights `lane` needs `tensors=`.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Fault {
     text: String,
@@ -46,6 +52,8 @@ pub(super) enum Kind {
     Burst(usize),
     Wipe(usize),
     Pages(u64),
+    Misaddressed(u64),
+    Lane(usize),
 }
 
 /// Which bits of an element a fault may touch.
@@ -110,7 +118,8 @@ impl FromStr for Fault {
     }
 }
 
-const KINDS: &str = "flips=N, ber=RATE, at=NAME[INDEX], burst=BYTES, wipe=BYTES or pages=N";
+const KINDS: &str = "flips=N, ber=RATE, at=NAME[INDEX], burst=BYTES, wipe=BYTES, pages=N, \
+                     misaddressed=N or lane=I";
 
 pub(crate) fn parse(text: &str) -> Result<Fault, String> {
     let (mut kind, mut bits, mut tensors, mut stuck) = (None, None, None, None);
@@ -119,11 +128,9 @@ pub(crate) fn parse(text: &str) -> Result<Fault, String> {
         let (key, value) = (key.trim().to_ascii_lowercase(), value.trim());
         let wrong = |wanted: &str| format!("{key} takes {wanted}, not `{value}`");
         let size = || bytes(value).ok_or_else(|| wrong("a number of bytes, such as 4096 or 64KiB"));
+        let count = || value.parse().map_err(|_| wrong("a whole number"));
         match key.as_str() {
-            "flips" => {
-                let count = value.parse().map_err(|_| wrong("a whole number"))?;
-                once(&mut kind, Kind::Flips(count), "a kind of fault")
-            }
+            "flips" => once(&mut kind, Kind::Flips(count()?), "a kind of fault"),
             "ber" => {
                 let rate = value.parse().ok().filter(|rate| (0.0..=1.0).contains(rate));
                 let rate = rate.ok_or_else(|| wrong("one rate from 0 to 1, such as 1e-6"))?;
@@ -136,9 +143,12 @@ pub(crate) fn parse(text: &str) -> Result<Fault, String> {
             }
             "burst" => once(&mut kind, Kind::Burst(size()?), "a kind of fault"),
             "wipe" => once(&mut kind, Kind::Wipe(size()?), "a kind of fault"),
-            "pages" => {
-                let count = value.parse().map_err(|_| wrong("a whole number"))?;
-                once(&mut kind, Kind::Pages(count), "a kind of fault")
+            "pages" => once(&mut kind, Kind::Pages(count()?), "a kind of fault"),
+            "misaddressed" => once(&mut kind, Kind::Misaddressed(count()?), "a kind of fault"),
+            "lane" => {
+                let lane = value.parse().ok().filter(|&lane| lane < 8);
+                let lane = lane.ok_or_else(|| wrong("a byte from 0 to 7"))?;
+                once(&mut kind, Kind::Lane(lane), "a kind of fault")
             }
             "bits" => {
                 let wanted =

@@ -69,7 +69,7 @@ pub(super) struct Settings {
     #[arg(long, value_name = "I/N", value_parser = shard)]
     pub shard: Option<(u64, u64)>,
     /// The folder for results; a campaign that was cut short resumes there
-    #[arg(short, long, value_name = "DIR", alias = "out")]
+    #[arg(short, long, value_name = "DIR")]
     pub output: Option<PathBuf>,
 }
 
