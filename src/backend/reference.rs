@@ -13,8 +13,8 @@ use crate::support::memory;
 pub(super) struct Reference;
 
 impl Kernels for Reference {
-    fn weigh(&self, keys: &Keys, tile: &[u8]) -> u64 {
-        keys.weigh(0, tile)
+    fn keyed_sum(&self, keys: &Keys, tile: &[u8]) -> u64 {
+        keys.keyed_sum(0, tile)
     }
 
     fn admits(&self, bounds: &Bounds, tile: &[u8]) -> bool {

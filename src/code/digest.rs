@@ -35,8 +35,8 @@ impl Keys {
     }
 
     /// Σ kᵢ·wᵢ over the words of `bytes`, which start at word `first` of their tile.
-    pub fn weigh(&self, first: usize, bytes: &[u8]) -> u64 {
-        weighted_sum(&self.words[first..], words(bytes))
+    pub fn keyed_sum(&self, first: usize, bytes: &[u8]) -> u64 {
+        dot_product(&self.words[first..], words(bytes))
     }
 
     /// cₜ, which is never zero. Without it, zeroed check data would be a valid seal of zeros.
@@ -46,19 +46,19 @@ impl Keys {
 
     /// The digest of the tile with this number.
     pub fn digest(&self, tile: usize, bytes: &[u8]) -> u64 {
-        self.salt(tile, bytes.len()).wrapping_add(self.weigh(0, bytes))
+        self.salt(tile, bytes.len()).wrapping_add(self.keyed_sum(0, bytes))
     }
 
     /// The second copy of a digest. It has the check words summed into it, so that a scan notices
     /// damage to them at no cost in memory.
     #[inline]
     pub fn spare(&self, digest: u64, check: &Check) -> u64 {
-        digest.wrapping_add(weighted_sum(&self.words, check.iter().copied()))
+        digest.wrapping_add(dot_product(&self.words, check.iter().copied()))
     }
 }
 
 #[inline]
-fn weighted_sum(keys: &[u32], words: impl Iterator<Item = u32>) -> u64 {
+fn dot_product(keys: &[u32], words: impl Iterator<Item = u32>) -> u64 {
     words.zip(keys).fold(0, |sum, (word, &key)| sum.wrapping_add(u64::from(word) * u64::from(key)))
 }
 

@@ -63,8 +63,8 @@ impl fmt::Display for Isa {
 /// The vector loops of an instruction set that this CPU is known to have.
 #[derive(Clone, Copy)]
 pub(crate) struct Vectors {
-    weigh: unsafe fn(&Keys, &[u8]) -> u64,
-    weigh_abreast: unsafe fn(&Keys, Abreast) -> [u64; STREAMS],
+    keyed_sum: unsafe fn(&Keys, &[u8]) -> u64,
+    keyed_sums: unsafe fn(&Keys, Abreast) -> [u64; STREAMS],
     contains: unsafe fn(&Bounds, &[u8]) -> bool,
     read: unsafe fn(&[u8]) -> u64,
     encode: unsafe fn(&[u8], u64) -> Check,
@@ -75,14 +75,14 @@ pub(crate) struct Vectors {
 macro_rules! vectors {
     ($sums:ty, $encode:expr $(, $features:literal)?) => {{
         $(#[target_feature(enable = $features)])?
-        unsafe fn weigh(keys: &Keys, tile: &[u8]) -> u64 {
+        unsafe fn keyed_sum(keys: &Keys, tile: &[u8]) -> u64 {
             // SAFETY: the caller has checked for the features that these sums need.
-            unsafe { vector::weigh::<$sums>(keys, tile) }
+            unsafe { vector::keyed_sum::<$sums>(keys, tile) }
         }
         $(#[target_feature(enable = $features)])?
-        unsafe fn weigh_abreast(keys: &Keys, tiles: Abreast) -> [u64; STREAMS] {
+        unsafe fn keyed_sums(keys: &Keys, tiles: Abreast) -> [u64; STREAMS] {
             // SAFETY: as above.
-            unsafe { vector::weigh_abreast::<$sums>(keys, tiles) }
+            unsafe { vector::keyed_sums::<$sums>(keys, tiles) }
         }
         $(#[target_feature(enable = $features)])?
         unsafe fn contains(bounds: &Bounds, tile: &[u8]) -> bool {
@@ -102,7 +102,7 @@ macro_rules! vectors {
         unsafe fn is_hopeless(check: &Check, encoded: &Check) -> bool {
             code::is_hopeless(check, encoded)
         }
-        Vectors { weigh, weigh_abreast, contains, read, encode, is_hopeless }
+        Vectors { keyed_sum, keyed_sums, contains, read, encode, is_hopeless }
     }};
 }
 
@@ -130,15 +130,15 @@ impl Vectors {
     }
 
     /// Σ kᵢ·wᵢ over a tile.
-    pub fn weigh(&self, keys: &Keys, tile: &[u8]) -> u64 {
+    pub fn keyed_sum(&self, keys: &Keys, tile: &[u8]) -> u64 {
         // SAFETY: `new` has checked for the instruction set.
-        unsafe { (self.weigh)(keys, tile) }
+        unsafe { (self.keyed_sum)(keys, tile) }
     }
 
     /// The same over each of several whole tiles.
-    pub(in crate::backend) fn weigh_abreast(&self, keys: &Keys, tiles: Abreast) -> [u64; STREAMS] {
+    pub(in crate::backend) fn keyed_sums(&self, keys: &Keys, tiles: Abreast) -> [u64; STREAMS] {
         // SAFETY: `new` has checked for the instruction set.
-        unsafe { (self.weigh_abreast)(keys, tiles) }
+        unsafe { (self.keyed_sums)(keys, tiles) }
     }
 
     /// True if every element of a tile is finite and inside `bounds`.

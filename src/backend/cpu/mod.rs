@@ -30,12 +30,12 @@ impl Cpu {
 }
 
 impl Kernels for Cpu {
-    fn weigh(&self, keys: &Keys, tile: &[u8]) -> u64 {
-        self.vectors.weigh(keys, tile)
+    fn keyed_sum(&self, keys: &Keys, tile: &[u8]) -> u64 {
+        self.vectors.keyed_sum(keys, tile)
     }
 
-    fn weigh_abreast(&self, keys: &Keys, tiles: Abreast) -> [u64; STREAMS] {
-        self.vectors.weigh_abreast(keys, tiles)
+    fn keyed_sums(&self, keys: &Keys, tiles: Abreast) -> [u64; STREAMS] {
+        self.vectors.keyed_sums(keys, tiles)
     }
 
     fn admits(&self, bounds: &Bounds, tile: &[u8]) -> bool {

@@ -88,7 +88,7 @@ pub(super) trait Sums: Copy {
 ///
 /// The CPU has the instruction set of `S`.
 #[inline(always)]
-pub(super) unsafe fn weigh<S: Sums>(keys: &Keys, tile: &[u8]) -> u64 {
+pub(super) unsafe fn keyed_sum<S: Sums>(keys: &Keys, tile: &[u8]) -> u64 {
     let (lines, rest) = tile.as_chunks::<LINE>();
     // SAFETY: the caller has checked for the instruction set.
     let total = unsafe {
@@ -101,7 +101,7 @@ pub(super) unsafe fn weigh<S: Sums>(keys: &Keys, tile: &[u8]) -> u64 {
         );
         sums.total()
     };
-    total.wrapping_add(keys.weigh(lines.len() * LINE / 4, rest))
+    total.wrapping_add(keys.keyed_sum(lines.len() * LINE / 4, rest))
 }
 
 /// Σ kᵢ·wᵢ over each of several whole tiles. Each key is loaded once for all of them.
@@ -110,7 +110,7 @@ pub(super) unsafe fn weigh<S: Sums>(keys: &Keys, tile: &[u8]) -> u64 {
 ///
 /// The CPU has the instruction set of `S`.
 #[inline(always)]
-pub(super) unsafe fn weigh_abreast<S: Sums>(keys: &Keys, tiles: Abreast) -> [u64; STREAMS] {
+pub(super) unsafe fn keyed_sums<S: Sums>(keys: &Keys, tiles: Abreast) -> [u64; STREAMS] {
     // SAFETY: the caller has checked for the instruction set.
     unsafe {
         let (mut sums, mut totals) = ([S::zero(); STREAMS], [0; STREAMS]);

@@ -38,10 +38,10 @@ pub(super) type Abreast<'a> = [&'a [u8; TILE_BYTES]; STREAMS];
 /// The arithmetic of the host back end, and the threads that it runs on.
 pub(super) trait Kernels: Send + Sync + 'static {
     /// Σ kᵢ·wᵢ over a tile.
-    fn weigh(&self, keys: &Keys, tile: &[u8]) -> u64;
+    fn keyed_sum(&self, keys: &Keys, tile: &[u8]) -> u64;
     /// The same over each of several.
-    fn weigh_abreast(&self, keys: &Keys, tiles: Abreast) -> [u64; STREAMS] {
-        tiles.map(|tile| self.weigh(keys, tile))
+    fn keyed_sums(&self, keys: &Keys, tiles: Abreast) -> [u64; STREAMS] {
+        tiles.map(|tile| self.keyed_sum(keys, tile))
     }
     /// True if `bounds` admits every element of a tile.
     fn admits(&self, bounds: &Bounds, tile: &[u8]) -> bool;
@@ -92,16 +92,16 @@ impl<K: Kernels> Host<K> {
     }
 
     fn digest(&self, keys: &Keys, tile: &Tile, bytes: &[u8]) -> u64 {
-        keys.salt(tile.number, bytes.len()).wrapping_add(self.kernels.weigh(keys, bytes))
+        keys.salt(tile.number, bytes.len()).wrapping_add(self.kernels.keyed_sum(keys, bytes))
     }
 
     /// Marks a tile unless it matches both its digests. The second vouches for its check words.
-    fn judge(&self, keys: &Keys, tile: &Tile, weight: u64) {
-        let digest = keys.salt(tile.number, tile.len()).wrapping_add(weight);
+    fn judge(&self, keys: &Keys, tile: &Tile, keyed_sum: u64) {
+        let digest = keys.salt(tile.number, tile.len()).wrapping_add(keyed_sum);
         let (first, [check @ .., spare]) = self.store.code_words(tile.number);
         let check = check.each_ref().map(|pair| pair.load(Relaxed).to_le_bytes());
         // This is `Keys::spare`, with the vector code.
-        let second = digest.wrapping_add(self.kernels.weigh(keys, check.as_flattened()));
+        let second = digest.wrapping_add(self.kernels.keyed_sum(keys, check.as_flattened()));
         if digest != first.load(Relaxed) || second != spare.load(Relaxed) {
             self.dirty.set_aliased(tile.number, true);
         }
@@ -109,7 +109,8 @@ impl<K: Kernels> Host<K> {
 
     /// One job of the pass under policy `exact`.
     fn compare(&self, keys: &Keys, tiles: Range<usize>) -> Option<()> {
-        let alone = |tile: &Tile| self.judge(keys, tile, self.kernels.weigh(keys, tile.bytes()));
+        let alone =
+            |tile: &Tile| self.judge(keys, tile, self.kernels.keyed_sum(keys, tile.bytes()));
         let mut waiting = SmallVec::<[Tile; STREAMS]>::new();
         self.store.walk(tiles, |tile| {
             // These arrive from memory while the tile is read.
@@ -122,8 +123,8 @@ impl<K: Kernels> Host<K> {
             waiting.push(*tile);
             if waiting.len() == STREAMS {
                 let bytes = std::array::from_fn(|i| &waiting[i].bytes().as_chunks().0[0]);
-                for (tile, weight) in waiting.iter().zip(self.kernels.weigh_abreast(keys, bytes)) {
-                    self.judge(keys, tile, weight);
+                for (tile, sum) in waiting.iter().zip(self.kernels.keyed_sums(keys, bytes)) {
+                    self.judge(keys, tile, sum);
                 }
                 waiting.clear();
             }

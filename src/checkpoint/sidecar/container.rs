@@ -36,12 +36,12 @@ impl Coder {
     }
 
     /// The part of a digest that does not depend on the tile's place.
-    pub fn weigh(&self, bytes: &[u8]) -> u64 {
-        self.vectors.weigh(&self.keys, bytes)
+    pub fn keyed_sum(&self, bytes: &[u8]) -> u64 {
+        self.vectors.keyed_sum(&self.keys, bytes)
     }
 
     pub fn digest(&self, tile: usize, bytes: &[u8]) -> u64 {
-        self.keys.salt(tile, bytes.len()).wrapping_add(self.weigh(bytes))
+        self.keys.salt(tile, bytes.len()).wrapping_add(self.keyed_sum(bytes))
     }
 
     pub fn record(&self, tile: usize, bytes: &[u8]) -> Record {
@@ -239,7 +239,7 @@ impl Seal {
             Kept::Coded { first_tile, .. } => first_tile,
             Kept::Verbatim(ref kept) => {
                 let tiles = self.index.unpacked[kept.clone()].chunks(TILE_BYTES);
-                return Ok(tiles.map(|tile| self.coder.weigh(tile)).collect());
+                return Ok(tiles.map(|tile| self.coder.keyed_sum(tile)).collect());
             }
         };
         let weight = |(record, tile): (&Record, usize)| {

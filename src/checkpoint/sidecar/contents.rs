@@ -117,7 +117,7 @@ impl<'a> Contents<'a> {
             let mut changes = elements().zip(elements().skip(1)).filter(|(a, b)| a != b);
             evidence.distinctive = changes.nth(DISTINCTIVE_CHANGES - 1).is_some();
             let weights: Vec<u64> =
-                image.chunks(TILE_BYTES).map(|tile| self.seal.coder.weigh(tile)).collect();
+                image.chunks(TILE_BYTES).map(|tile| self.seal.coder.keyed_sum(tile)).collect();
             evidence.equal = self.by_hash.get(&(order, hash(&weights))).copied();
             if evidence.equal.is_some() {
                 return Ok(evidence);
