@@ -233,7 +233,7 @@ impl Seal {
         self.input.read_at(start, records.as_flattened_mut()).map(|()| records)
     }
 
-    /// What [`Coder::weigh`] gave for each tile of a span when it was sealed.
+    /// What [`Coder::keyed_sum`] gave for each tile of a span when it was sealed.
     pub fn weights(&self, span: &Span) -> Result<Vec<u64>> {
         let first_tile = match span.kept {
             Kept::Coded { first_tile, .. } => first_tile,
