@@ -16,7 +16,10 @@ def seen_by_numpy(model, kept):
     }
 
 
-@pytest.mark.parametrize("fault", ["ber=1e-4", "flips=30,bits=exponent", "burst=999", "wipe=5000"])
+@pytest.mark.parametrize(
+    "fault",
+    ["ber=1e-4", "flips=30,bits=exponent", "burst=999", "wipe=5000", "misaddressed=2", "lane=3"],
+)
 def test_it_reports_what_it_changed_and_undoes_it(net, fault):
     net.to(memory_format=torch.channels_last)
     kept = snapshot(net)
