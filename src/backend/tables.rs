@@ -150,6 +150,7 @@ impl Descriptor {
 }
 
 /// Puts the hash into a record. It is odd, so that a zeroed record is never valid.
+#[inline]
 pub(super) fn signed(number: usize, mut record: Record) -> Record {
     record[3] &= 0xffff_ffff;
     let hash = record.iter().fold(!(number as u64), |hash, &word| mix(hash ^ word));
@@ -159,9 +160,11 @@ pub(super) fn signed(number: usize, mut record: Record) -> Record {
 
 /// The bitwise majority of a record's copies. One run of damage can outvote the good copy, so
 /// the hash has the last word, and any single copy that it confirms will do.
+#[inline(always)]
 pub(super) fn vote(number: usize, [a, b, c]: [Record; COPIES]) -> Option<Record> {
     let majority = std::array::from_fn(|i| a[i] & b[i] | a[i] & c[i] | b[i] & c[i]);
-    [majority, a, b, c].into_iter().find(|&record| signed(number, record) == record)
+    let is_signed = |record: &Record| signed(number, *record)[3] == record[3];
+    if is_signed(&majority) { Some(majority) } else { [a, b, c].into_iter().find(is_signed) }
 }
 
 #[cfg(test)]

@@ -27,8 +27,11 @@ pub(crate) struct Keys {
 impl Keys {
     pub fn new(seed: u64) -> Self {
         let mut words = [0; TILE_WORDS];
-        for (pair, counter) in words.as_chunks_mut().0.iter_mut().zip(1u64..) {
-            let random = mix(seed.wrapping_add(counter.wrapping_mul(GOLDEN_GAMMA)));
+        let mut state = seed;
+        for pair in words.as_chunks_mut().0 {
+            state = state.wrapping_add(GOLDEN_GAMMA);
+            // This keeps the loop scalar. Vectors that lack a 64-bit product take twice as long.
+            let random = mix(std::hint::black_box(state));
             *pair = [random as u32 | 1, (random >> 32) as u32 | 1];
         }
         Self { words, seed }

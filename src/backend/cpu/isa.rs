@@ -77,7 +77,7 @@ macro_rules! vectors {
         $(#[target_feature(enable = $features)])?
         unsafe fn keyed_sum(keys: &Keys, tile: &[u8]) -> u64 {
             // SAFETY: the caller has checked for the features that these sums need.
-            unsafe { vector::keyed_sum::<$sums>(keys, tile) }
+            unsafe { vector::keyed_sum::<$sums>(keys, tile, 0) }
         }
         $(#[target_feature(enable = $features)])?
         unsafe fn keyed_sums(keys: &Keys, tiles: Abreast) -> [u64; STREAMS] {
@@ -135,7 +135,7 @@ impl Vectors {
         unsafe { (self.keyed_sum)(keys, tile) }
     }
 
-    /// The same over each of several whole tiles.
+    /// The same over each of several tiles.
     pub(in crate::backend) fn keyed_sums(&self, keys: &Keys, tiles: Abreast) -> [u64; STREAMS] {
         // SAFETY: `new` has checked for the instruction set.
         unsafe { (self.keyed_sums)(keys, tiles) }

@@ -43,8 +43,10 @@ impl Team {
 
     /// Calls `job(0)` to `job(count - 1)`, on this thread and on any other that is free to help.
     pub fn share(&self, count: usize, job: &(dyn Fn(usize) + Sync)) {
-        // Waking threads costs about as much as this many jobs.
-        const WORTH_WAKING: usize = 4;
+        // Threads are called in for at least this many jobs. torch's are spinning already. To wake
+        // ours and put them back to sleep takes the processor time of about one job.
+        const WORTH_BORROWING: usize = 4;
+        const WORTH_WAKING: usize = 16;
         const LONGEST_RUN: usize = 8;
         const RUNS_LEFT: usize = 16;
         let next = AtomicUsize::new(0);
@@ -58,10 +60,11 @@ impl Team {
             }
         };
         match (self.borrowed(), self.crew) {
-            (None, None) => work(),
-            _ if count < WORTH_WAKING || forked() => work(),
-            (Some(team), _) => team.run(&work),
-            (None, Some(crew)) => crew.run(&work, self.limit - 1),
+            (Some(team), _) if count >= WORTH_BORROWING && !forked() => team.run(&work),
+            (None, Some(crew)) if count >= WORTH_WAKING && !forked() => {
+                crew.run(&work, self.limit - 1)
+            }
+            _ => (0..count).for_each(job),
         }
     }
 }

@@ -82,20 +82,20 @@ pub(super) trait Sums: Copy {
     unsafe fn total(self) -> u64;
 }
 
-/// Σ kᵢ·wᵢ over a tile.
+/// Σ kᵢ·wᵢ over a tile, from line `first` on.
 ///
 /// # Safety
 ///
 /// The CPU has the instruction set of `S`.
 #[inline(always)]
-pub(super) unsafe fn keyed_sum<S: Sums>(keys: &Keys, tile: &[u8]) -> u64 {
+pub(super) unsafe fn keyed_sum<S: Sums>(keys: &Keys, tile: &[u8], first: usize) -> u64 {
     let (lines, rest) = tile.as_chunks::<LINE>();
     // SAFETY: the caller has checked for the instruction set.
     let total = unsafe {
         let mut sums = S::zero();
-        let keys = keys.words.as_chunks().0;
+        let keys = &keys.words.as_chunks().0[first..];
         each_line(
-            lines,
+            &lines[first..],
             #[inline(always)]
             |number, line| sums = sums.add(line, &keys[number]),
         );
@@ -104,19 +104,22 @@ pub(super) unsafe fn keyed_sum<S: Sums>(keys: &Keys, tile: &[u8]) -> u64 {
     total.wrapping_add(keys.keyed_sum(lines.len() * LINE / 4, rest))
 }
 
-/// Σ kᵢ·wᵢ over each of several whole tiles. Each key is loaded once for all of them.
+/// Σ kᵢ·wᵢ over each of several tiles. As far as the shortest goes, each key is loaded once for all.
 ///
 /// # Safety
 ///
 /// The CPU has the instruction set of `S`.
 #[inline(always)]
 pub(super) unsafe fn keyed_sums<S: Sums>(keys: &Keys, tiles: Abreast) -> [u64; STREAMS] {
+    let common = tiles.iter().fold(TILE_BYTES, |len, tile| len.min(tile.len())) / LINE;
+    let lines = tiles.map(|tile| &tile.as_chunks::<LINE>().0[..common]);
     // SAFETY: the caller has checked for the instruction set.
     unsafe {
         let (mut sums, mut totals) = ([S::zero(); STREAMS], [0; STREAMS]);
-        for (number, &keys) in keys.words.as_chunks().0.iter().enumerate() {
+        for (number, &keys) in keys.words.as_chunks().0[..common].iter().enumerate() {
             for stream in 0..STREAMS {
-                let line: &[u8; LINE] = &tiles[stream].as_chunks().0[number];
+                // Each of `lines` is as long as this loop.
+                let line = lines[stream].get_unchecked(number);
                 fetch::<false>(line.as_ptr().wrapping_add(STREAMS * FAR_BYTES));
                 fetch::<true>(line.as_ptr().wrapping_add(NEAR_BYTES));
                 sums[stream] = sums[stream].add(line, &keys);
@@ -124,6 +127,11 @@ pub(super) unsafe fn keyed_sums<S: Sums>(keys: &Keys, tiles: Abreast) -> [u64; S
         }
         for stream in 0..STREAMS {
             totals[stream] = sums[stream].total();
+        }
+        for (total, tile) in totals.iter_mut().zip(tiles) {
+            if tile.len() > common * LINE {
+                *total = total.wrapping_add(keyed_sum::<S>(keys, tile, common));
+            }
         }
         totals
     }
@@ -202,9 +210,13 @@ mod x86 {
 
     use super::{LINE, Sums};
 
-    /// `vpmuludq` multiplies the even words of two vectors; a shift brings up the odd ones.
+    /// The shuffle that takes words 1, 1, 3 and 3 of every four.
+    const ODD: i32 = 0b11_11_01_01;
+
+    /// `vpmuludq` multiplies the even words of two vectors; a shuffle brings down the odd ones.
+    /// Some cores shift on only one port, and shuffle on two.
     macro_rules! sums {
-        ($vector:ty, $zero:ident, $load:ident, $shift:ident, $mul:ident, $add:ident) => {
+        ($vector:ty, $zero:ident, $load:ident, $shuffle:ident, $mul:ident, $add:ident) => {
             impl Sums for $vector {
                 #[inline(always)]
                 unsafe fn zero() -> Self {
@@ -219,7 +231,7 @@ mod x86 {
                         unsafe {
                             let words = $load(line.as_ptr().cast::<Self>().add(i));
                             let keys = $load(keys.as_ptr().cast::<Self>().add(i));
-                            let odd = $mul($shift::<32>(words), $shift::<32>(keys));
+                            let odd = $mul($shuffle::<ODD>(words), $shuffle::<ODD>(keys));
                             self = $add(self, $add($mul(words, keys), odd));
                         }
                     }
@@ -241,7 +253,7 @@ mod x86 {
         __m256i,
         _mm256_setzero_si256,
         _mm256_loadu_si256,
-        _mm256_srli_epi64,
+        _mm256_shuffle_epi32,
         _mm256_mul_epu32,
         _mm256_add_epi64
     );
@@ -249,7 +261,7 @@ mod x86 {
         __m512i,
         _mm512_setzero_si512,
         _mm512_loadu_si512,
-        _mm512_srli_epi64,
+        _mm512_shuffle_epi32,
         _mm512_mul_epu32,
         _mm512_add_epi64
     );

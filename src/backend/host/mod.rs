@@ -14,7 +14,6 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use bitvec::boxed::BitBox;
 use bitvec::vec::BitVec;
-use smallvec::SmallVec;
 
 use self::store::{Store, Tile};
 use super::{Backend, Findings, Layout, Lost};
@@ -32,8 +31,8 @@ const TILES_PER_JOB: usize = 32;
 /// reading this many places side by side.
 pub(super) const STREAMS: usize = 4;
 
-/// Whole tiles that are read side by side.
-pub(super) type Abreast<'a> = [&'a [u8; TILE_BYTES]; STREAMS];
+/// Tiles that are read side by side.
+pub(super) type Abreast<'a> = [&'a [u8]; STREAMS];
 
 /// The arithmetic of the host back end, and the threads that it runs on.
 pub(super) trait Kernels: Send + Sync + 'static {
@@ -96,40 +95,36 @@ impl<K: Kernels> Host<K> {
     }
 
     /// Marks a tile unless it matches both its digests. The second vouches for its check words.
-    fn judge(&self, keys: &Keys, tile: &Tile, keyed_sum: u64) {
-        let digest = keys.salt(tile.number, tile.len()).wrapping_add(keyed_sum);
-        let (first, [check @ .., spare]) = self.store.code_words(tile.number);
-        let check = check.each_ref().map(|pair| pair.load(Relaxed).to_le_bytes());
-        // This is `Keys::spare`, with the vector code.
-        let second = digest.wrapping_add(self.kernels.keyed_sum(keys, check.as_flattened()));
-        if digest != first.load(Relaxed) || second != spare.load(Relaxed) {
-            self.dirty.set_aliased(tile.number, true);
+    fn compare_tile(&self, keys: &Keys, (tile, bytes): (usize, &[u8]), keyed_sum: u64) {
+        let digest = keys.salt(tile, bytes.len()).wrapping_add(keyed_sum);
+        if !self.store.has_digest(keys, tile, digest) {
+            self.dirty.set_aliased(tile, true);
         }
     }
 
     /// One job of the pass under policy `exact`.
     fn compare(&self, keys: &Keys, tiles: Range<usize>) -> Option<()> {
-        let alone =
-            |tile: &Tile| self.judge(keys, tile, self.kernels.keyed_sum(keys, tile.bytes()));
-        let mut waiting = SmallVec::<[Tile; STREAMS]>::new();
+        // Tiles wait until there are enough to read side by side: whole ones, and short ones apart.
+        let mut queues = [([(0, &[][..]); STREAMS], 0); 2];
         self.store.walk(tiles, |tile| {
             // These arrive from memory while the tile is read.
             let (digest, code) = self.store.code_words(tile.number);
             self.kernels.expect(std::slice::from_ref(digest));
             self.kernels.expect(code);
-            if tile.len() < TILE_BYTES {
-                return alone(tile);
-            }
-            waiting.push(*tile);
-            if waiting.len() == STREAMS {
-                let bytes = std::array::from_fn(|i| &waiting[i].bytes().as_chunks().0[0]);
-                for (tile, sum) in waiting.iter().zip(self.kernels.keyed_sums(keys, bytes)) {
-                    self.judge(keys, tile, sum);
-                }
-                waiting.clear();
+            let (waiting, len) = &mut queues[usize::from(tile.len() < TILE_BYTES)];
+            waiting[*len] = (tile.number, tile.bytes());
+            *len = (*len + 1) % STREAMS;
+            if *len == 0 {
+                let sums = self.kernels.keyed_sums(keys, waiting.map(|(_, bytes)| bytes));
+                waiting
+                    .iter()
+                    .zip(sums)
+                    .for_each(|(&tile, sum)| self.compare_tile(keys, tile, sum));
             }
         })?;
-        waiting.iter().for_each(alone);
+        for &tile in queues.iter().flat_map(|(waiting, len)| &waiting[..*len]) {
+            self.compare_tile(keys, tile, self.kernels.keyed_sum(keys, tile.1));
+        }
         Some(())
     }
 

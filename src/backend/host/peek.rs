@@ -25,9 +25,8 @@ impl<K: Kernels> Host<K> {
             if let Err(cause) = reader.copy(tile, bytes) {
                 failure.get_or_insert_with(|| self.unreadable(tile, &cause));
             } else if self.policy == Policy::Exact {
-                let (digest, code) =
-                    (self.digest(&keys, tile, bytes), self.store.code(tile.number));
-                if (code.digest, code.spare) != (digest, keys.spare(digest, &code.check)) {
+                let digest = self.digest(&keys, tile, bytes);
+                if !self.store.has_digest(&keys, tile.number, digest) {
                     dirty.insert(tile.number, digest);
                 }
             } else if tile.descriptor.bounds().is_some_and(|b| !self.kernels.admits(&b, bytes)) {

@@ -50,11 +50,20 @@ impl Store {
         &self.words[self.format.records[copy] + number * len..][..len]
     }
 
+    #[inline]
     fn copies(&self, number: usize) -> [Record; COPIES] {
         std::array::from_fn(|copy| {
             let words = self.record_words(copy, number);
             std::array::from_fn(|i| words.get(i).map_or(0, |word| word.load(Relaxed)))
         })
+    }
+
+    fn copies_agree(&self, number: usize) -> bool {
+        let [a, b, c] = [0, 1, 2].map(|copy| self.record_words(copy, number));
+        let words = a.iter().zip(b).zip(c);
+        words
+            .map(|((a, b), c)| [a, b, c].map(|word| word.load(Relaxed)))
+            .all(|[a, b, c]| a == b && a == c)
     }
 
     fn set_record(&self, number: usize, record: &Record) {
@@ -69,11 +78,10 @@ impl Store {
         let share = |tile: usize| tile * (1 + self.format.spans) / self.format.tiles;
         let mut damaged = 0;
         for number in share(tiles.start)..share(tiles.end) {
-            let copies = self.copies(number);
             // Copies that agree on nonsense fail their vote when the scan reaches them.
-            if copies[0] != copies[1] || copies[0] != copies[2] {
+            if !self.copies_agree(number) {
                 damaged += 1;
-                let record = vote(number, copies)?;
+                let record = vote(number, self.copies(number))?;
                 if repair {
                     self.set_record(number, &record);
                 }
@@ -98,12 +106,7 @@ impl Store {
 
     /// The last of the first `spans` spans that `starts_by` holds for; it must for the first.
     pub fn find(&self, spans: usize, starts_by: impl Fn(&Descriptor) -> bool) -> Option<usize> {
-        let (mut low, mut high) = (0, spans);
-        while high - low > 1 {
-            let middle = low.midpoint(high);
-            if starts_by(&self.descriptor(middle)?) { low = middle } else { high = middle }
-        }
-        Some(low)
+        last_span(spans, |span| Some(starts_by(&self.descriptor(span)?)))
     }
 
     pub fn span_bytes(&self, span: usize) -> Option<&[u8]> {
@@ -113,10 +116,25 @@ impl Store {
         Some(unsafe { std::slice::from_raw_parts(with_exposed_provenance(address), len) })
     }
 
+    fn span_holding(&self, tile: usize) -> Option<(usize, Descriptor)> {
+        // A search of one copy is much quicker than a vote at each step, and one vote confirms it.
+        let starts_by = |span: usize| {
+            Some(self.record_words(0, 1 + span)[3].load(Relaxed) as u32 as usize <= tile)
+        };
+        let guess = last_span(self.format.spans, starts_by)?;
+        let holds = |d: &Descriptor| {
+            (d.first_tile..d.first_tile + d.len.div_ceil(TILE_BYTES)).contains(&tile)
+        };
+        if let Some(descriptor) = self.descriptor(guess).filter(holds) {
+            return Some((guess, descriptor));
+        }
+        let span = self.find(self.format.spans, |d| d.first_tile <= tile)?;
+        Some((span, self.descriptor(span)?))
+    }
+
     /// Visits these tiles in order.
     pub fn walk<'a>(&'a self, tiles: Range<usize>, mut visit: impl FnMut(&Tile<'a>)) -> Option<()> {
-        let mut span = self.find(self.format.spans, |d| d.first_tile <= tiles.start)?;
-        let mut descriptor = self.descriptor(span)?;
+        let (mut span, mut descriptor) = self.span_holding(tiles.start)?;
         for number in tiles {
             if (number - descriptor.first_tile) * TILE_BYTES >= descriptor.len {
                 span += 1;
@@ -150,6 +168,20 @@ impl Store {
         }
     }
 
+    /// True if both of a tile's digests are this one, and so its check words are whole.
+    #[inline]
+    pub fn has_digest(&self, keys: &Keys, tile: usize, digest: u64) -> bool {
+        let (first, [check @ .., spare]) = self.code_words(tile);
+        // This is `Keys::spare`, on the words as they are stored.
+        let second =
+            check.iter().zip(keys.words.as_chunks().0).fold(digest, |sum, (pair, &[low, high])| {
+                let pair = pair.load(Relaxed);
+                sum.wrapping_add((pair & 0xffff_ffff) * u64::from(low))
+                    .wrapping_add((pair >> 32) * u64::from(high))
+            });
+        digest == first.load(Relaxed) && second == spare.load(Relaxed)
+    }
+
     pub fn set_code(&self, keys: &Keys, tile: usize, digest: u64, check: &Check) {
         let pairs =
             check.as_chunks().0.iter().map(|&[low, high]| u64::from(low) | u64::from(high) << 32);
@@ -162,6 +194,16 @@ impl Store {
         let words = parity.as_chunks().0.iter().map(|&bytes| u64::from_ne_bytes(bytes));
         store(&self.words[self.format.parity..][..self.format.parity_bytes / 8], words);
     }
+}
+
+/// A binary search for the last of `spans` that `starts_by` holds for.
+fn last_span(spans: usize, starts_by: impl Fn(usize) -> Option<bool>) -> Option<usize> {
+    let (mut low, mut high) = (0, spans);
+    while high - low > 1 {
+        let middle = low.midpoint(high);
+        if starts_by(middle)? { low = middle } else { high = middle }
+    }
+    Some(low)
 }
 
 fn store(words: &[AtomicU64], values: impl Iterator<Item = u64>) {
@@ -179,13 +221,13 @@ pub(super) struct Tile<'a> {
     store: PhantomData<&'a Store>,
 }
 
-impl Tile<'_> {
+impl<'a> Tile<'a> {
     pub fn len(&self) -> usize {
         TILE_BYTES.min(self.descriptor.len - self.offset)
     }
 
     /// The tile's memory. It must not be held across [`Self::write`].
-    pub fn bytes(&self) -> &[u8] {
+    pub fn bytes(&self) -> &'a [u8] {
         let start = with_exposed_provenance(self.descriptor.address + self.offset);
         // SAFETY: the tile lies inside a span that the store's maker vouched for.
         unsafe { std::slice::from_raw_parts(start, self.len()) }
