@@ -2,6 +2,7 @@
 //! the Python package.
 
 use std::ops::Range;
+use std::path::Path;
 
 pub use crate::backend::machine::cpu_summary;
 pub use crate::campaign::activations::{Activations, Flip, Outputs, Verdict};
@@ -13,17 +14,41 @@ pub use crate::campaign::record::Record;
 pub use crate::campaign::render::text as campaign_table;
 pub use crate::campaign::store::Results;
 pub use crate::campaign::trial::Trials;
+use crate::campaign::{Plan, Score};
 #[cfg(feature = "cli")]
 pub use crate::cli::overhead::{Plot, Samples};
 #[cfg(feature = "cli")]
 pub use crate::cli::terminal::progress;
 use crate::dtype::DType;
+use crate::error::Result;
 use crate::region::Region;
 
 /// The part of an injection that lies in the tensors whose names `keep` accepts.
 pub fn part_of(injection: &Injection, keep: impl Fn(&str) -> bool) -> Injection {
     let changes = injection.changes().iter().filter(|change| keep(&change.tensor));
     Injection { changes: changes.cloned().collect() }
+}
+
+/// Checks a plan, given the names of the workload's own defences. A worker that does not see the
+/// campaign's folder is told the `format` that [`campaign_format`] found there.
+pub fn checked_plan(mut plan: Plan, defences: &[String], format: Option<u64>) -> Result<Plan> {
+    plan.format = format;
+    plan.validate(defences).map(|()| plan)
+}
+
+/// The format of the campaign. One that is resumed from `folder` keeps its own.
+pub fn campaign_format(plan: &Plan, folder: Option<&Path>) -> Result<u64> {
+    plan.format_in(folder)
+}
+
+/// The score of the clean model, whose outputs hold NaN for `unanswered` inputs.
+pub fn clean_score(correct: u64, unanswered: u64) -> Score {
+    Score::new(0, correct).with_unanswered(unanswered)
+}
+
+/// The score of a pass that gave these verdicts.
+pub fn score_of(verdicts: &[Verdict]) -> Score {
+    Score::of(verdicts)
 }
 
 /// The addresses from a region's first byte to its last, and the type of its elements.

@@ -29,17 +29,18 @@ pub struct Request {
 impl Request {
     fn plan(&self) -> PyResult<Plan> {
         let mut plan: Plan = from_json(&self.plan)?;
-        (plan.shard, plan.format) = (self.shard, self.format);
+        plan.shard = self.shard;
         let sized = self.margin.map_or(Ok(()), |margin| plan.size_for(margin));
-        sized.and_then(|()| plan.validate(&self.defences)).map_err(convert::error)?;
-        Ok(plan)
+        sized
+            .and_then(|()| binding::checked_plan(plan, &self.defences, self.format))
+            .map_err(convert::error)
     }
 }
 
 /// Raises what is wrong with a request, before any work, and returns the campaign's format.
 #[pyfunction]
 pub fn check_request(request: Request) -> PyResult<u64> {
-    request.plan()?.format_in(request.folder.as_deref()).map_err(convert::error)
+    binding::campaign_format(&request.plan()?, request.folder.as_deref()).map_err(convert::error)
 }
 
 /// Whether two lists of detections are the same answer.
@@ -106,11 +107,11 @@ unsafe impl Workload for Model {
         let (correct, unanswered, warnings) =
             self.call(false, |model| model.call_method0("baseline")?.extract())?;
         self.description.warnings = warnings;
-        Ok(Score::new(0, correct).with_unanswered(unanswered))
+        Ok(binding::clean_score(correct, unanswered))
     }
 
     fn evaluate(&mut self, damaged: &[&str]) -> bitmend::Result<Score> {
-        Ok(Score::of(&self.evaluate_inputs(damaged, &[], false)?))
+        Ok(binding::score_of(&self.evaluate_inputs(damaged, &[], false)?))
     }
 
     fn defend(&mut self, name: &str) -> bitmend::Result<bool> {

@@ -68,8 +68,7 @@ pub unsafe trait Workload {
         Err(Error::Invalid(format!("the workload does not implement its defence `{name}`")))
     }
 
-    /// For this crate's adapters: adds what a guard has to know of the engine.
-    #[doc(hidden)]
+    /// Adds what each policy's guard has to know of the engine.
     fn adapt(&self, config: Config) -> Config {
         config
     }
@@ -108,12 +107,10 @@ pub struct Description {
     /// and its bytes if they are known. They lower the share that the results say was struck.
     #[serde(skip_serializing)]
     pub out_of_reach: BTreeMap<String, (String, Option<usize>)>,
-    /// For this crate's adapters: weights that faults can strike, but that a guard cannot cover.
-    #[doc(hidden)]
+    /// The names of the weights that faults can strike, but that a guard cannot cover.
     #[serde(skip_serializing)]
     pub unguarded: BTreeSet<String>,
     /// What a reader of the results must be told. The campaign adds its own.
-    #[doc(hidden)]
     pub warnings: Vec<String>,
 }
 
@@ -131,9 +128,8 @@ impl Score {
         Self { changed, correct, unanswered: 0 }
     }
 
-    /// For this crate's adapters: the clean model's scores hold NaN for this many inputs.
-    #[doc(hidden)]
-    pub fn with_unanswered(self, unanswered: u64) -> Self {
+    /// The clean model's scores hold NaN for this many inputs.
+    pub(crate) fn with_unanswered(self, unanswered: u64) -> Self {
         Self { unanswered, ..self }
     }
 
@@ -152,9 +148,7 @@ impl Score {
         })
     }
 
-    /// For this crate's adapters.
-    #[doc(hidden)]
-    pub fn of(verdicts: &[Verdict]) -> Self {
+    pub(crate) fn of(verdicts: &[Verdict]) -> Self {
         let count = |which: fn(&&Verdict) -> bool| verdicts.iter().filter(which).count() as u64;
         Self::new(count(|verdict| verdict.changed), count(|verdict| verdict.correct))
     }

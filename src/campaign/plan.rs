@@ -43,9 +43,8 @@ pub struct Plan {
     #[serde(skip)]
     pub shard: Option<(u64, u64)>,
     /// For a worker that does not see the folder: [`Self::format_in`] as its driver found it.
-    #[doc(hidden)]
     #[serde(skip)]
-    pub format: Option<u64>,
+    pub(crate) format: Option<u64>,
 }
 
 impl Plan {
@@ -79,8 +78,7 @@ impl Plan {
     }
 
     /// The format that the campaign has. One that is resumed keeps its own, and with it its faults.
-    #[doc(hidden)]
-    pub fn format_in(&self, folder: Option<&Path>) -> Result<u64> {
+    pub(crate) fn format_in(&self, folder: Option<&Path>) -> Result<u64> {
         let stored = folder.map(Manifest::read).transpose()?.flatten();
         Ok(self.format.or(stored.map(|manifest| manifest.format)).unwrap_or(FORMAT))
     }
@@ -97,8 +95,7 @@ impl Plan {
     }
 
     /// Checks all that can be checked without the model, given the names of its own defences.
-    #[doc(hidden)]
-    pub fn validate(&self, defences: &[String]) -> Result<()> {
+    pub(crate) fn validate(&self, defences: &[String]) -> Result<()> {
         let invalid = |text: String| Err(Error::Invalid(printable(&text)));
         if self.faults.is_empty() {
             return invalid("a campaign needs a fault, such as ber=1e-9..1e-4 or flips=1".into());
