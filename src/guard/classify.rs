@@ -104,6 +104,15 @@ pub(super) fn shape(change: &TensorChange) -> Shape {
         return Shape::Garbage;
     }
     let is_one_value = is_one_value(change);
+    // A run may start or end inside an element.
+    let middle = changed.get(changed.len() / 2).map(|s| s.found);
+    let same = changed.iter().filter(|s| Some(s.found) == middle).count();
+    let is_fill = same >= 2 && same + 2 >= changed.len() && !is_one_value;
+    // Pruning scatters its zeros, and a wipe of nearly all of a tensor does not.
+    let longest_run = sample.split(|s| Some(s.found) != middle).map(<[Sampled]>::len).max();
+    if is_fill && longest_run >= Some(same) {
+        return Shape::Fill;
+    }
     if (written >= 4 || changed.len() >= 16)
         && change.dirty_share >= 0.9
         && is_changed_throughout(sample)
@@ -112,10 +121,7 @@ pub(super) fn shape(change: &TensorChange) -> Shape {
     {
         return Shape::Rewritten;
     }
-    // A run may start or end inside an element.
-    let middle = changed.get(changed.len() / 2).map(|s| s.found);
-    let same = changed.iter().filter(|s| Some(s.found) == middle).count();
-    if same >= 2 && same + 2 >= changed.len() && !is_one_value { Shape::Fill } else { Shape::Other }
+    if is_fill { Shape::Fill } else { Shape::Other }
 }
 
 fn is_one_value(change: &TensorChange) -> bool {
@@ -204,6 +210,7 @@ mod tests {
         let lane: Edit = |i, w| if i % 2 == 0 { w ^ (mix(i as u64) as u32 & 0xff) } else { w };
         let lines: Edit = |i, w| w ^ (1 + i as u32 % 7);
         let (zeros, wipe): (Edit, Edit) = (|_, _| 0, |i, w| if i < 12 { 0 } else { w });
+        let wide_wipe: Edit = |i, w| if (2..30).contains(&i) { 0 } else { w };
         let (large, small) = (|edit| tensor("L", 1 << 20, edit), |edit| tensor("s", 2048, edit));
         let table = [
             (vec![large(new)], "L"),
@@ -220,7 +227,8 @@ mod tests {
             (vec![large(lane), small(new)], ""),
             (vec![TensorChange { dirty_share: 0.5, ..large(new) }], ""),
         ];
-        let faults = [cut, flip, noise, lane, lines, zeros, wipe].map(|e| [large(e), small(e)]);
+        let faults =
+            [cut, flip, noise, lane, lines, zeros, wipe, wide_wipe].map(|e| [large(e), small(e)]);
         let faults = faults.into_iter().flatten().map(|change| (vec![change], ""));
         for (row, (changes, wanted)) in table.into_iter().chain(faults).enumerate() {
             assert_eq!(unrecorded_update(&changes).concat(), wanted, "row {row}");
