@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -117,6 +118,19 @@ def test_another_threads_write_during_a_forward_is_refused_but_a_habit_is_follow
         assert guard.stats.repaired == 0
     finally:
         idle.set()
+
+
+def test_overlapping_forwards_that_each_write_to_a_parameter_are_followed(net, x):
+    both, guard = threading.Barrier(2, timeout=60), bitmend.protect(net)
+
+    def write(*_):
+        both.wait(), net.fc.bias.detach().add_(1), both.wait()
+
+    with net.conv.register_forward_hook(write), ThreadPoolExecutor(2) as pool:
+        list(pool.map(net, [x, x]))
+    written = snapshot(net)
+    net(x), net(x)
+    assert not differences(net, written) and guard.health.state == "ok"
 
 
 def test_a_thread_that_writes_without_pause_starves_no_forward_and_loses_no_write(net, x):

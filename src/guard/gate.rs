@@ -225,7 +225,11 @@ impl Gate {
 
     /// True if a forward is between its scan and its end.
     pub fn has_running_forward(&self) -> bool {
-        !self.queue().running.is_empty()
+        self.running_forwards() > 0
+    }
+
+    pub fn running_forwards(&self) -> usize {
+        self.queue().running.len()
     }
 }
 

@@ -100,6 +100,8 @@ pub(super) struct Change {
     /// It has left the memory that held its sealed values, whether or not the seal has followed.
     pub has_moved: bool,
     pub own_writes: OwnWrites,
+    /// How many writes in place the engine has counted since the last listing.
+    pub writes: u32,
 }
 
 impl Change {
@@ -192,7 +194,9 @@ impl Listing {
             };
             let (name, own_writes) = (weight.region.name.clone(), weight.own_writes);
             let is_in_place = old.is_some_and(|old| old.place == new.place);
-            changes.push(Change { name, kind, is_in_place, has_moved: !is_in_place, own_writes });
+            let writes = old.map_or(0, |old| new.version.wrapping_sub(old.version));
+            let has_moved = !is_in_place;
+            changes.push(Change { name, kind, is_in_place, has_moved, own_writes, writes });
         }
         if !old.is_empty() {
             let gone = sealed().into_iter().filter(|name| old.contains_key(&hash(name.as_str())));
@@ -205,6 +209,7 @@ impl Listing {
                     is_in_place: false,
                     has_moved: true,
                     own_writes,
+                    writes: 0,
                 }),
             );
         }

@@ -222,16 +222,19 @@ impl Attached {
     }
 
     fn note_own_writes(&self, changes: &[Change], is_alone: bool) {
+        let running = self.gate.running_forwards();
         let (mut state, mut first_seen) = (self.state.lock(), Vec::new());
         let version = state.version;
         state.writes.last = version;
-        for Change { name, own_writes, .. } in changes {
+        for Change { name, own_writes, writes, .. } in changes {
             let WriteHistory { own, unconfirmed, .. } = &mut state.writes;
             if own.contains(name) {
                 continue;
             }
             first_seen.extend((!unconfirmed.contains_key(name)).then(|| printable(name)));
-            if *own_writes == OwnWrites::Expected || is_alone {
+            // One write for each of several forwards shows the habit that a next one would.
+            let is_from_each = running >= 2 && *writes as usize == running;
+            if *own_writes == OwnWrites::Expected || is_alone || is_from_each {
                 unconfirmed.remove(name);
                 own.insert(name.clone());
             } else {

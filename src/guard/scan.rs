@@ -227,6 +227,7 @@ impl Attached {
             } else {
                 let (kind, own_writes) = (ChangeKind::Unrecorded, OwnWrites::Never);
                 let change = |name: &String| Change {
+                    writes: 0,
                     name: name.clone(),
                     kind,
                     is_in_place: true,
