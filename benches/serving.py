@@ -108,8 +108,8 @@ def work_for_parent() -> None:
     model, images, nothing = resnet50().eval(), torch.randn(1, 3, 224, 224), torch.zeros(1, 1)
     plain, empty, plain_empty = copy.deepcopy(model), hollow(), hollow()
     bitmend.protect(model)
-    # All that a guarded call does, but with a scan of just one tile.
-    bitmend.protect(empty, policy="zscore", scan_fraction=1e-9)
+    # All that a guarded call does, but with the smallest scan that there is.
+    bitmend.protect(empty, scan_fraction=1e-9)
     for _ in sys.stdin:
         times = []
         for one in (plain, model):
@@ -154,6 +154,11 @@ def builds(beside: str | None, rounds: int) -> list[Row]:
     return rows
 
 
+def measure(beside: str | None, rounds: int) -> Iterator[Row]:
+    yield from sharing(rounds)
+    yield from builds(beside, rounds)
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
@@ -168,9 +173,9 @@ def main() -> None:
 
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads; medians")
     print(f"{'':48}{'measured':>10}{'target':>10}")
-    for name, measured, target in sharing(args.rounds) + builds(args.beside, args.rounds):
+    for name, measured, target in measure(args.beside, args.rounds):
         verdict = f"{target:10.2f}  {'met' if measured <= target else 'MISSED'}" if target else ""
-        print(f"{name:48}{measured:10.2f}{verdict}")
+        print(f"{name:48}{measured:10.2f}{verdict}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Short values that change when a tensor does."""
 
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,16 +12,17 @@ from .. import _native
 from .forms import is_wrapper
 from .memory import version_of
 
+_SMALL = 4096
+
 
 def is_array(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
 
 
-def fingerprint(value: Any, most_bytes: int, always_bytes: int = 0) -> object:
+def fingerprint(value: Any, most_bytes: int) -> object:
     """What to compare to see whether a tensor or an array has been written to, or None.
 
     That is its version. Where torch keeps none, it is a checksum of up to `most_bytes` on the host.
-    A tensor of up to `always_bytes` has both.
     """
     if not isinstance(value, Tensor):
         if value.nbytes > most_bytes or value.dtype.hasobject:
@@ -27,10 +30,24 @@ def fingerprint(value: Any, most_bytes: int, always_bytes: int = 0) -> object:
         array = value if value.flags.forc else value.copy()
         return value.shape, _native.checksum(array.ctypes.data, array.nbytes)
     version = version_of(value)
-    limit = most_bytes if version is None else always_bytes
-    if limit and _is_on_the_host(value) and value.nbytes <= limit:
-        return version, value.shape, checksum(value)
+    if version is None and _is_on_the_host(value) and value.nbytes <= most_bytes:
+        return value.shape, checksum(value)
     return version
+
+
+def tracker(value: Any, most_bytes: int) -> Callable[[], object]:
+    """Gives the fingerprint of what a model keeps, around every call. That of a small tensor has
+    its values too, which finds the writes that torch does not record."""
+    is_small = isinstance(value, Tensor) and _is_on_the_host(value) and value.nbytes <= _SMALL
+    if not is_small or not value.is_contiguous() or version_of(value) is None:
+        return partial(fingerprint, value, most_bytes)
+    address, size = value.data_ptr(), value.nbytes
+
+    def read() -> object:
+        is_there = value.data_ptr() == address and value.nbytes == size
+        return is_there and (value._version, _native.checksum(address, size))
+
+    return read
 
 
 def _is_on_the_host(tensor: Tensor) -> bool:

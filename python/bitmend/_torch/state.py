@@ -19,7 +19,7 @@ from torch import Tensor, jit, nn
 from .. import _native
 from . import aoti as _aoti
 from . import forms as _forms
-from .fingerprints import fingerprint, is_array
+from .fingerprints import is_array, tracker
 from .inventory import TensorInventory
 
 IMMUTABLE = (
@@ -38,8 +38,6 @@ _TABLES = ("_parameters", "_buffers", "_modules")
 _UNWATCHED = _forms.MODULE_FIELDS - {"training", *_HOOKS, *_TABLES}
 _MOST_VALUES = 100_000
 _MOST_SKIPPED_CALLS = 256
-_SMALL = 4096
-"""Up to so many bytes, a tensor's values are compared too, which finds unrecorded writes."""
 
 
 class StateSnapshot:
@@ -142,7 +140,7 @@ class StateSnapshot:
             names = self._inventory.names[id(tensor)]
             self.reaches_out |= not any(name.startswith(self._part) for name in names)
             return
-        read = functools.partial(fingerprint, tensor, self._inventory.compare_limit, _SMALL)
+        read = tracker(tensor, self._inventory.compare_limit)
         if (found := read()) is None:
             self.doubt = "the model holds a tensor that keeps no record of writes"
         else:
