@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use bitmend::{Config, Error, Region, internals};
+use bitmend::{Config, Error, Region};
 
 use super::load::{flip, load, region};
 use super::*;
