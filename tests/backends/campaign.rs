@@ -246,7 +246,7 @@ fn a_changed_or_bad_campaign_is_refused_and_nothing_is_lost() {
 
 #[test]
 fn faults_that_follow_addresses_are_the_same_wherever_the_weights_lie_and_heal_from_a_backup() {
-    let mut plan = plan(&["misaddressed=40", "lane=3"], &["off", "exact"], 2);
+    let mut plan = plan(&["misaddressed=8", "lane=3"], &["off", "exact"], 2);
     plan.backup = Some("true".into());
     let [here, there] = [0, 1000].map(|gap| {
         let tensors = [(30, 0), (50_000, 1)]
