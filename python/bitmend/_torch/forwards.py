@@ -17,6 +17,9 @@ from .dynamo import keep_out_of_graphs
 from .model import ModelRef
 from .options import Options
 
+_IS_SHARED_BY_GREENLETS = threading.local.__module__ == "_thread"
+"""Once gevent or eventlet has patched `threading`, each greenlet has its own `ThreadState`."""
+
 
 class ThreadState(threading.local):
     """One thread's view of one guard."""
@@ -42,7 +45,7 @@ class ThreadState(threading.local):
         """Marks this thread as inside a call, until `leave` or until it runs another greenlet."""
         self.inside = True
         greenlet: Any = sys.modules.get("greenlet")
-        if self._on_switch is None and hasattr(greenlet, "settrace"):
+        if hasattr(greenlet, "settrace") and _IS_SHARED_BY_GREENLETS and self._on_switch is None:
             self._other_tracer, self._on_switch = greenlet.gettrace(), self._switched
             greenlet.settrace(self._on_switch)
 
