@@ -115,7 +115,11 @@ def work_for_parent() -> None:
         for one in (plain, model):
             one(images), one(images)
             times.append(statistics.median(seconds(lambda m=one: m(images)) for _ in range(3)))
-        fixed = added(lambda: empty(nothing), lambda: plain_empty(nothing), 200)
+        # Other work on the machine only ever adds to so short a time.
+        pairs = [
+            [seconds(lambda m=m: m(nothing)) for m in (empty, plain_empty)] for _ in range(200)
+        ]
+        fixed = min(guarded for guarded, _ in pairs) - min(plain for _, plain in pairs)
         print(json.dumps([times[1] / times[0], 1e6 * fixed]), flush=True)
 
 
