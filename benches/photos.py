@@ -2,7 +2,7 @@
 
 python benches/photos.py model.safetensors photos/
 
-Each batch gets the same flips with no guard and with one: before the forward, in the middle of it,
+Each batch gets flips with no guard, and then with one: before the forward, in the middle of it,
 and on a GPU before the replay of a graph. It fails if any guarded answer is wrong.
 """
 
@@ -80,10 +80,11 @@ def count(model: Model, batches: list[Tensor]) -> Counter[str]:
         judge("unguarded", model, seed)
         model.flip(seed)
     with bitmend.protect(model) as guard:
+        # Other weights each time, since a cell that fails again is taken for a stuck one.
         for seed in range(len(batches)):
             model.flip(seed)
             judge("before", model, seed)
-            model.due.append(seed)
+            model.due.append(len(batches) + seed)
             judge("during", model, seed)
         if batches[0].is_cuda:
             static = batches[0].clone()
@@ -96,7 +97,7 @@ def count(model: Model, batches: list[Tensor]) -> Counter[str]:
                 return logits
 
             for seed in range(len(batches)):
-                model.flip(seed)
+                model.flip(2 * len(batches) + seed)
                 judge("replayed", replay, seed)
         counts["repaired"] = guard.stats.repaired
     return counts
