@@ -13,10 +13,13 @@ use crate::convert::{self, Described};
 pub struct Engine(pub Py<PyAny>);
 struct Lease(Py<PyAny>);
 
+/// A region, and its `Weight`'s identity, version, steps, own writes, saved and alias writes.
+type Listed = (Described, usize, Option<u64>, u64, String, bool, u64);
+
 /// A `bitmend._core.engine.Listing`.
 #[derive(FromPyObject)]
 struct Listing {
-    weights: Vec<(Described, usize, Option<u64>, u64, String, bool, u64)>,
+    weights: Vec<Listed>,
     left_out: BTreeMap<String, String>,
     out_of_reach: BTreeMap<String, (String, Option<usize>)>,
     refusal: Option<String>,

@@ -77,8 +77,8 @@ class BufferRun(Run):
     def reload(self):
         self.written = {name: self.weights(name) for name in COUNTS}
         with self.guard.updating():
-            for name, array in self.model.arrays.items():
-                array[:] = self.written[name]
+            for name, values in self.model.arrays.items():
+                values[:] = self.written[name]
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
