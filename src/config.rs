@@ -84,6 +84,7 @@ pub struct Config {
     pub(crate) unsaved: Vec<String>,
     pub(crate) backup_loader: Option<Loader>,
     pub(crate) lazy_backup: bool,
+    pub(crate) allow_empty: bool,
     pub(crate) owns_pages: bool,
     pub(crate) threads: Option<NonZeroUsize>,
     pub(crate) advice: Option<Arc<str>>,
@@ -118,6 +119,7 @@ impl Default for Config {
             backup_loader: None,
             owns_pages: false,
             lazy_backup: false,
+            allow_empty: false,
             threads: None,
             advice: None,
             is_scrubbed_by_hand: false,
@@ -256,6 +258,11 @@ impl Config {
     /// For adapters: a backup's file is not opened before the first heal, and is then matched by name.
     pub fn lazy_backup(self, lazy_backup: bool) -> Self {
         Self { lazy_backup, ..self }
+    }
+
+    /// For adapters whose models may have no weights: having nothing to guard is no error.
+    pub fn allow_empty(self, allow_empty: bool) -> Self {
+        Self { allow_empty, ..self }
     }
 
     /// For adapters: says that any page of a tensor can be [retired](Self::retire).

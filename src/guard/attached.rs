@@ -61,7 +61,7 @@ impl Attached {
         let regions =
             weights.tensors.iter().map(|weight| weight.region.clone()).collect::<Vec<_>>();
         let listing = Arc::new(Listing::new(weights, &config));
-        require_any(&regions, &listing)?;
+        require_any(&regions, &listing, &config)?;
         // SAFETY: the adapter vouches for the regions while their hold lives. The state keeps that,
         // and the seal is called only once the hold has said that they are still there.
         let (seal, mut report) =
@@ -209,7 +209,7 @@ impl Attached {
     ) -> Result<T> {
         let sealed = self.with_seal(|seal| {
             self.suspend(seal)?;
-            require_any(&now.regions, &now.listing)?;
+            require_any(&now.regions, &now.listing, &self.config)?;
             work(seal, now.regions.clone())
         });
         let sealed = sealed.inspect_err(|error| self.let_go(error))?;
@@ -258,6 +258,10 @@ impl Attached {
             coverage.skipped.insert(name.clone(), reason.clone());
             coverage.miss(bytes.unwrap_or(0));
         }
+        // A model without weights has none that is unguarded.
+        if coverage.tensors.is_empty() && coverage.skipped.is_empty() && self.listing().is_ok() {
+            coverage.share = 1.0;
+        }
         coverage
     }
 
@@ -303,10 +307,11 @@ impl Attached {
 }
 
 /// Having no tensor is an error. The listing may know why there is none.
-fn require_any(regions: &[Region], listing: &Listing) -> Result<()> {
+fn require_any(regions: &[Region], listing: &Listing, config: &Config) -> Result<()> {
+    let is_error = regions.is_empty() && !config.allow_empty;
     let out_of_reach = listing.out_of_reach.iter().map(|(name, (reason, _))| (name, reason));
     match out_of_reach.chain(&listing.left_out).next() {
-        Some((name, reason)) if regions.is_empty() => Err(Error::Invalid(printable(&format!(
+        Some((name, reason)) if is_error => Err(Error::Invalid(printable(&format!(
             "nothing to guard: all is skipped ('{name}' {reason})"
         )))),
         _ => Ok(()),

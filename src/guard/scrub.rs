@@ -62,6 +62,9 @@ impl Attached {
             self.state.lock().scrubber_saw_damage = true;
             return Ok(GRACE);
         }
+        if bytes == 0 {
+            return Ok(GRACE);
+        }
         let pause = Duration::from_secs_f64(bytes as f64 / rate);
         Ok(pause.saturating_sub(start.elapsed()).max(MIN_PAUSE))
     }

@@ -224,7 +224,7 @@ impl Seal {
     /// their bytes, and whether they hold new damage.
     pub fn peek(&mut self, count: usize) -> Result<(usize, bool)> {
         let ((number, first), devices) = (self.scrubbed, self.devices.len());
-        let seal = &mut self.devices[number];
+        let Some(seal) = self.devices.get_mut(number) else { return Ok((0, false)) };
         let tiles = first..seal.backend.tiles().min(first + count);
         let is_last = tiles.end == seal.backend.tiles();
         self.scrubbed = if is_last { ((number + 1) % devices, 0) } else { (number, tiles.end) };

@@ -73,7 +73,7 @@ pub(super) unsafe fn open(
         // SAFETY: the layout covers only the caller's regions.
         opened.devices.push(unsafe { DeviceSeal::open(layout, config, old)? });
     }
-    if guarded == 0 {
+    if guarded == 0 && !config.allow_empty {
         return Err(Error::Invalid(match opened.skipped.first_key_value() {
             None => "nothing to guard: there are no tensors".into(),
             Some((name, reason)) => printable(&format!(
@@ -140,7 +140,8 @@ impl Seal {
 
     /// Where the digests, the parity and the codes lie in the first device's check data.
     pub fn code_bytes(&self) -> Option<[std::ops::Range<usize>; 3]> {
-        (self.config.policy == Policy::Exact).then(|| self.devices[0].layout.codes())
+        let first = self.devices.first().filter(|_| self.config.policy == Policy::Exact);
+        first.map(|seal| seal.layout.codes())
     }
 
     /// Reads the guarded bytes on the scan's threads, and returns the XOR of each span's 64-bit words.
