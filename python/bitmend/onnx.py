@@ -3,130 +3,119 @@
 import bitmend.onnx as ort
 
 session = ort.InferenceSession("resnet50.onnx")
-(logits,) = session.run(None, {"images": images})  # scanned, and repaired if need be, first
+(logits,) = session.run(None, {"images": images})  # from weights that are as they were loaded
+
+Every other name is `onnxruntime`'s own. For sessions that a library makes, call `install()`.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
-from os import PathLike, fsdecode
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from os import PathLike
+from typing import Any
 
 from . import _native
 from ._core.base import BaseGuard
-from ._core.settings import Settings, is_text, require
-from ._onnx.engine import NodeArg, Ports, Recipe
-from ._onnx.options import (
-    CPU,
-    ExecutionMode,
-    GraphOptimizationLevel,
-    SessionOptions,
-    check_providers,
-    for_core,
-)
+from ._core.report import warn
+from ._onnx.binding import Binding
+from ._onnx.create import GUARD_OPTIONS, GuardOptions, create
+from ._onnx.options import register_custom_ops_library
+from ._onnx.runtime import onnxruntime
+from ._onnx.session import NativeSession
 
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
+__all__ = ["install", *(name for name in dir(onnxruntime) if not name.startswith("_"))]
 
-__all__ = [
-    "ExecutionMode",
-    "GraphOptimizationLevel",
-    "InferenceSession",
-    "SessionOptions",
-    "get_available_providers",
-]
+_Plain = onnxruntime.InferenceSession
+_ENGINE_OPTIONS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
+
+_installed: dict[str, Any] = {}
+"""The options that `install` was last given."""
 
 
-def get_available_providers() -> list[str]:
-    """The providers that can be guarded."""
-    return [CPU]
+class SessionOptions(onnxruntime.SessionOptions):  # type: ignore[misc]
+    """ONNX Runtime's options. A model with custom operators can be guarded only if their libraries
+    were added to these, or after `install`."""
+
+    register_custom_ops_library = register_custom_ops_library
 
 
-class InferenceSession:
-    """Takes the place of ONNX Runtime's. Any number of threads may call `run` at once."""
+class InferenceSession(_Plain):  # type: ignore[misc,valid-type]
+    """ONNX Runtime's session, whose every run is guarded. Any number of threads may share it."""
 
     def __init__(
         self,
         path_or_bytes: str | PathLike[str] | bytes,
-        sess_options: object = None,
-        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
-        provider_options: Sequence[Mapping[str, Any]] | None = None,
-        *,
-        include: str | Iterable[str] | None = None,
-        exclude: str | Iterable[str] | None = None,
+        sess_options: Any = None,
+        providers: Any = None,
+        provider_options: Any = None,
         **options: Any,
     ) -> None:
         """Loads the model, and seals the memory that the engine computes from.
 
+        A session that cannot be guarded, as on another provider than the CPU, is made all the same.
+        It warns, and its `guard.coverage` gives the reason. `min_coverage` makes that an error.
+
         Args:
-            path_or_bytes: An ONNX model.
-            sess_options: A `SessionOptions`.
-            providers: Only `CPUExecutionProvider` is taken.
-            provider_options: None is taken.
-            include: Guards only the weights whose whole name matches one of these patterns.
-            exclude: Leaves these out. `guard.coverage.tensors` shows the names.
-            options: The guard's other options, as for `bitmend.protect`. `seal` is checked against
-                the model's files, and a path in `backup` names an ONNX model.
+            path_or_bytes: As for `onnxruntime.InferenceSession`, like the next three.
+            options: The engine's keywords, and those of `bitmend.protect` except `methods`. `seal`
+                is checked against the model's files. A path in `backup` names an ONNX model; by
+                default that is the session's own file, and `backup=False` is none. `include` and
+                `exclude` take patterns for the names in `guard.coverage.tensors`.
         """
-        check_providers(providers, provider_options)
-        for name in sorted(options.keys() - {option.name for option in fields(Settings)}):
-            raise TypeError(f"a guarded session has no option {name!r}; leave it out")
-        settings = Settings(**options)
-        patterns = _patterns("include", include), _patterns("exclude", exclude)
-        if isinstance(path_or_bytes, (str, PathLike)):
-            model: Path | bytes = Path(fsdecode(path_or_bytes)).absolute()
-        elif isinstance(path_or_bytes, bytes):
-            model = path_or_bytes
-        else:
-            raise TypeError(f"expected a path or bytes, not {type(path_or_bytes).__name__}")
-        self._recipe = Recipe(model, for_core(sess_options))
-        with self._recipe.arguments() as arguments:
-            self._engine, core = _native.OnnxEngine.guarded(*arguments, settings, *patterns)
-        self._ports = Ports(self._engine)
-        self._guard = BaseGuard(core, settings)
-        self._guard._start()
+        self._bitmend_options = {key: options.pop(key) for key in GUARD_OPTIONS & options.keys()}
+        for name in sorted(options.keys() - _ENGINE_OPTIONS):
+            warn(f"{name!r} is no option of the guard, and ONNX Runtime may ignore it")
+        super().__init__(path_or_bytes, sess_options, providers, provider_options, **options)
 
     @property
     def guard(self) -> BaseGuard:
-        """The guard, as `bitmend.protect` returns one. Once it is detached, runs are unguarded."""
-        return self._guard
+        """The guard, as `bitmend.protect` returns one. Once it is detached, runs are unguarded.
 
-    def run(
-        self,
-        output_names: Sequence[str] | None,
-        input_feed: Mapping[str, Any],
-        run_options: None = None,
-    ) -> "list[NDArray[Any]]":
-        """Scans and repairs the weights, then computes the named outputs, or all of them."""
-        if run_options is not None:
-            raise ValueError("a guarded session takes no run_options; leave them out")
-        guard = self._guard
-        if guard._scrubber.forked:
-            guard._scrubber.start()
-        try:
-            return self._ports.run(output_names, input_feed, guard._core)
-        finally:
-            guard._announce()
+        `set_providers` makes the session anew, with a new guard.
+        """
+        guard: BaseGuard = self._bitmend_guard
+        return guard
 
-    def get_inputs(self) -> list[NodeArg]:
-        """What `run` has to be given."""
-        return list(self._ports.inputs)
+    def io_binding(self) -> Any:
+        """An `onnxruntime.IOBinding` for this session."""
+        binding = onnxruntime.IOBinding(self)
+        if isinstance(self._sess, NativeSession):
+            binding._iobinding = Binding(self._sess)
+        return binding
 
-    def get_outputs(self) -> list[NodeArg]:
-        """What `run` can give."""
-        return list(self._ports.outputs)
-
-    def get_providers(self) -> list[str]:
-        """The providers in use."""
-        return [CPU]
-
-    def __reduce__(self) -> Any:
-        raise TypeError("a session cannot be copied or pickled; make another from the model")
+    def _create_inference_session(
+        self, providers: Any, provider_options: Any, disabled_optimizers: Any = None
+    ) -> None:
+        own: Mapping[str, Any] = getattr(self, "_bitmend_options", {})
+        options = GuardOptions.of({**_installed, **own})
+        create(self, options, providers, provider_options, disabled_optimizers)
 
 
-def _patterns(option: str, value: Any) -> list[str]:
-    one = isinstance(value, str) or not isinstance(value, Iterable)
-    patterns = [] if value is None else [value] if one else list(value)
-    for pattern in patterns:
-        require(option, pattern, "name patterns", is_text)
-    return patterns
+def install(**options: Any) -> None:
+    """Guards every session that the process makes from now on. Each has a `guard`.
+
+    It changes `onnxruntime.InferenceSession` itself, so libraries may have been imported already.
+    A second call replaces the options.
+
+    Args:
+        options: As for `InferenceSession`, whose own take precedence. Paths are refused, since a
+            seal or a backup belongs to one model.
+    """
+    settings = GuardOptions.of(options).settings
+    if settings.seal is not None or isinstance(settings.backup, (str, PathLike)):
+        raise ValueError("install() applies to every model, so it takes no seal or backup file")
+    _native.onnx_check(settings)
+    _installed.clear()
+    _installed.update(options)
+    onnxruntime.SessionOptions.register_custom_ops_library = register_custom_ops_library
+    for name in ("guard", "io_binding", "_create_inference_session"):
+        setattr(_Plain, name, vars(InferenceSession)[name])
+
+
+def __getattr__(name: str) -> Any:
+    # With the engine's `__path__`, this module would pass for its package.
+    if name.startswith("__") and name != "__version__":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(onnxruntime, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

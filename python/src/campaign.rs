@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use bitmend::binding::{Activations, Detection, Flip, Outputs, Verdict};
 use bitmend::campaign::{Description, Plan, Score, Workload};
-use bitmend::onnx::Engine;
+use bitmend::onnx::load::Memory;
 use bitmend::{Config, Error, Region, binding};
 use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::prelude::*;
@@ -53,7 +53,7 @@ pub fn boxes_agree(clean: Vec<Detection>, faulty: Vec<Detection>) -> bool {
 struct Model {
     object: Py<PyAny>,
     regions: Vec<Region>,
-    engine: Option<Arc<Engine>>,
+    session: Option<Memory>,
     description: Description,
     /// The last exception, so that it can be raised as it was.
     raised: Arc<Mutex<Option<PyErr>>>,
@@ -97,8 +97,8 @@ unsafe impl Workload for Model {
     }
 
     fn adapt(&self, config: Config) -> Config {
-        match &self.engine {
-            Some(engine) => engine.adapt(config),
+        match &self.session {
+            Some(memory) => memory.adapt(config),
             None => config,
         }
     }
@@ -119,7 +119,7 @@ unsafe impl Workload for Model {
     }
 
     fn activations(&mut self) -> Option<&mut dyn Activations> {
-        Some(self).filter(|this| this.engine.is_none()).map(|this| this as _)
+        Some(self).filter(|this| this.session.is_none()).map(|this| this as _)
     }
 }
 
@@ -169,9 +169,9 @@ impl Trials {
         request: Request,
     ) -> PyResult<Self> {
         let (plan, raised) = (request.plan()?, Arc::default());
-        let engine = regions.engine();
+        let session = regions.session();
         let (regions, description) = (regions.list()?, from_json(description)?);
-        let model = Model { object, regions, engine, description, raised: Arc::clone(&raised) };
+        let model = Model { object, regions, session, description, raised: Arc::clone(&raised) };
         let trials = py.detach(|| binding::Trials::new(model, &plan, request.folder.as_deref()));
         Ok(Self { trials: Mutex::new(trials.map_err(|error| reraise(&raised, error))?), raised })
     }

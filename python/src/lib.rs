@@ -60,8 +60,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<guard::Forward>()?;
     module.add_class::<guard::Update>()?;
     module.add_class::<inject::Injection>()?;
-    module.add_class::<onnx::OnnxEngine>()?;
-    module.add_class::<onnx::OnnxOutput>()?;
+    onnx::add_to(module)?;
     module.add_class::<watch::StateWatch>()?;
     module.add_class::<watch::Watch>()?;
     module.add_function(wrap_pyfunction!(watch::checksum, module)?)?;

@@ -7,7 +7,8 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import numpy as np
 import pytest
 
-from bitmend._onnx.engine import weights
+import bitmend
+from bitmend._onnx.arrays import weights
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -65,6 +66,15 @@ def save(model, path, **how):
     return path
 
 
+def options_with(*entries, **attributes):
+    options = onnxruntime.SessionOptions()
+    for name, value in attributes.items():
+        setattr(options, name, value)
+    for entry in entries:
+        options.add_session_config_entry(*entry)
+    return options
+
+
 def plain(model, options=None):
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
@@ -77,11 +87,18 @@ def same(these, those):
 
 def memory(session):
     """The bytes of each guarded block."""
-    return {name: array.view(np.uint8) for name, array in weights(session._engine).items()}
+    return {name: array.view(np.uint8) for name, array in weights(session._sess.memory).items()}
 
 
 def unguarded(session, feed):
-    return session._ports.run(None, feed)
+    names = [port.name for port in session.get_outputs()]
+    return onnxruntime.capi._pybind_state.InferenceSession.run(session._sess, names, feed, None)
+
+
+def repairs(session, feed, clean, fault="flips=20,bits=30"):
+    """Whether a fault that changes the unguarded answer leaves the guarded one clean."""
+    bitmend.inject(session, fault, seed=0)
+    return not same(unguarded(session, feed), clean) and same(session.run(None, feed), clean)
 
 
 def unread(session, feed, least_bytes=16385):

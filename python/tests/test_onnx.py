@@ -2,9 +2,10 @@
 
 import copy
 import gc
-import subprocess
+import pickle
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -22,7 +23,9 @@ from onnx_support import (
     noise,
     onnx,
     onnxruntime,
+    options_with,
     plain,
+    repairs,
     same,
     save,
     unguarded,
@@ -58,7 +61,6 @@ def test_it_describes_and_answers_as_onnx_runtime_does(session, path):
     for x in [images, images[::2, :, 1:8, 7:0:-1], images[:1, :, :2, :2].tolist()]:
         for names in [None, [], ["features"], ["features", "logits"]]:
             assert same(session.run(names, {"x": x}), theirs.run(names, {"x": x}))
-    assert same(session.run(None, {"x": images.astype(">f4")}), theirs.run(None, {"x": images}))
     assert session.get_providers() == theirs.get_providers()
 
 
@@ -77,8 +79,8 @@ def test_each_type_passes_through_and_outputs_are_the_callers_own(dtype):
         before = x.copy()
         outputs = session.run(None, {"x": x})
         assert same(outputs, [x, x, noise(64)])
-        for output in outputs:
-            output[...] = 0
+        # An old engine hands an input back as it is.
+        outputs[0][...] = outputs[2][...] = 0
         assert same([x], [before]) and session.guard.scan().clean
 
 
@@ -87,22 +89,6 @@ def test_an_output_outlives_its_session(path, clean):
     gc.collect()
     ort.InferenceSession(path).run(None, {"x": noise(2, 3, 8, 8, seed=1)})
     assert same(outputs, clean)
-
-
-def test_models_come_as_bytes_with_external_data_or_in_the_engines_format(path, clean, tmp_path):
-    external = tmp_path / "it's é.onnx"
-    save(classifier(), external, save_as_external_data=True, location="weights.bin")
-    options = onnxruntime.SessionOptions()
-    options.optimized_model_filepath = str(tmp_path / "model.ort")
-    plain(path, options)
-    own_format = tmp_path / "model.ort"
-    sources = [path.read_bytes(), str(external), own_format, own_format.read_bytes()]
-    sessions = [ort.InferenceSession(source) for source in sources]
-    (tmp_path / "weights.bin").write_bytes(b"")
-    for session in sessions:
-        bitmend.inject(session, "flips=20,bits=30", seed=0)
-        assert not same(unguarded(session, FEED), clean)
-        assert same(session.run(None, FEED), clean)
 
 
 def test_an_initializer_that_is_also_an_input_is_guarded_and_can_be_overridden():
@@ -128,7 +114,8 @@ def test_a_flip_is_repaired_and_its_event_names_the_initializer(path, clean):
     assert [(e.tensor, e.index, e.tier) for e in events] == [(name, index, "code")]
 
 
-def test_damage_beyond_repair_gives_no_answer_until_it_is_undone(session, clean):
+def test_damage_beyond_repair_gives_no_answer_until_it_is_undone(path, clean):
+    session = ort.InferenceSession(path, backup=False)
     with bitmend.inject(session, "ber=0.01", seed=0):
         for _ in range(2):
             with pytest.raises(bitmend.IntegrityError, match="beyond repair"):
@@ -168,154 +155,204 @@ def test_other_threads_run_during_a_run(session):
         other.join()
 
 
-def test_the_common_session_options_apply(path):
-    def configure(module):
-        options = module.SessionOptions()
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
-        options.execution_mode = module.ExecutionMode.ORT_PARALLEL
-        options.graph_optimization_level = module.GraphOptimizationLevel.ORT_ENABLE_BASIC
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_profiling = False
-        options.log_severity_level = 3
-        options.add_session_config_entry("session.disable_prepacking", "1")
+def test_it_is_the_engines_class_and_the_module_offers_all_of_the_engines(tmp_path):
+    proto = classifier()
+    onnx.helper.set_model_props(proto, {"names": "cat,dog"})
+    path = str(save(proto, tmp_path / "model.onnx"))
+    session = ort.InferenceSession(path)
+    assert isinstance(session, onnxruntime.InferenceSession) and session._model_path == path
+    assert session.get_modelmeta().custom_metadata_map["names"] == "cat,dog"
+    names = {}
+    exec("from bitmend.onnx import *", names)
+    assert names.keys() >= {name for name in dir(onnxruntime) if not name.startswith("_")}
+    assert (
+        names["InferenceSession"] is ort.InferenceSession and ort.OrtValue is onnxruntime.OrtValue
+    )
+    assert ort.__version__ == onnxruntime.__version__
+
+
+def test_ports_may_be_strings_sequences_and_maps():
+    nodes = [
+        node("Gather", ["words", "i"], ["word"]),
+        node("SequenceConstruct", ["w", "w"], ["sequence"]),
+        node("Mul", ["x", "w"], ["p"]),
+        node("ZipMap", ["p"], ["map"], domain="ai.onnx.ml", classlabels_int64s=range(8)),
+    ]
+    inputs = {"words": (onnx.TensorProto.STRING, [2]), "i": (INT64, [1]), "x": (FLOAT, [1, 8])}
+    proto = model(nodes, inputs, {}, {"w": noise(1, 8)})
+    for name in ("word", "sequence", "map"):
+        proto.graph.output.add().name = name
+    feed = {"words": np.array(["cat", "dog"]), "i": np.array([1]), "x": noise(1, 8, seed=1)}
+    session, clean = (
+        ort.InferenceSession(proto.SerializeToString()),
+        plain(proto.SerializeToString()),
+    )
+    bitmend.inject(session, "flips=1,bits=30,tensors=w")
+    assert repr(unguarded(session, feed)) != repr(clean.run(None, feed))
+    assert repr(session.run(None, feed)) == repr(clean.run(None, feed))
+
+
+def test_session_options_apply_and_are_left_as_they_were(path, tmp_path):
+    def configure(name):
+        options = options_with(
+            ("session.disable_prepacking", "1"),
+            intra_op_num_threads=1,
+            execution_mode=ort.ExecutionMode.ORT_PARALLEL,
+            graph_optimization_level=ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,
+            enable_cpu_mem_arena=False,
+            enable_profiling=True,
+            profile_file_prefix=str(tmp_path / name),
+        )
         options.add_free_dimension_override_by_name("batch", 2)
         return options
 
-    ours = ort.InferenceSession(path, configure(ort), [("CPUExecutionProvider", {})])
-    assert ours.get_inputs()[0].shape == [2, 3, "side", "side"]
-    with pytest.warns(UserWarning, match="use bitmend.onnx.SessionOptions"):
-        converted = ort.InferenceSession(path, configure(onnxruntime))
-    for session in (ours, converted):
-        assert not any(":" in name for name in memory(session))
-        assert same(session.run(None, FEED), plain(path, configure(onnxruntime)).run(None, FEED))
+    options = configure("ours")
+    session = ort.InferenceSession(path, options, [("CPUExecutionProvider", {})])
+    assert session.get_inputs()[0].shape == [2, 3, "side", "side"]
+    assert not any(":" in name for name in memory(session))
+    assert repairs(session, FEED, plain(path, configure("theirs")).run(None, FEED))
+    assert [session.end_profiling()] == [str(file) for file in tmp_path.glob("ours*")]
+    for seen in (options, session.get_session_options()):
+        assert seen.graph_optimization_level == ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        assert seen.enable_profiling
+        with pytest.raises(RuntimeError):
+            seen.get_session_config_entry("session.use_env_allocators")
+        assert same(plain(path, seen).run(None, FEED), session.run(None, FEED))
 
 
-def test_what_cannot_be_guarded_is_refused_by_name(path, session):
-    shared, profiled = ort.SessionOptions(), onnxruntime.SessionOptions()
-    shared.add_session_config_entry("session.use_env_allocators", "1")
-    profiled.enable_profiling = True
-    for arguments, name in [
-        ({"providers": ["CUDAExecutionProvider", "CPUExecutionProvider"]}, "CUDAExecution"),
-        ({"providers": [("CPUExecutionProvider", {"use_arena": "0"})]}, "use_arena"),
-        ({"sess_options": shared}, "session.use_env_allocators"),
-        ({"sess_options": profiled}, "enable_profiling"),
-        ({"sess_options": ort.SessionOptions(intra_op_num_threads=-1)}, "intra_op_num_threads"),
-        ({"sess_options": {}}, "sess_options"),
-        ({"disabled_optimizers": ["NchwcTransformer"]}, "disabled_optimizers"),
-        ({"policy": "careful"}, "careful"),
-    ]:
-        with pytest.raises((ValueError, TypeError), match=name):
-            ort.InferenceSession(path, **arguments)
-    with pytest.raises(AttributeError, match="optimized_model_filepath"):
-        shared.optimized_model_filepath = "out.onnx"
-    with pytest.raises(AttributeError, match="add_initializer"):
-        shared.add_initializer("fc.bias", None)
-    with pytest.raises(ValueError, match="run_options"):
-        session.run(None, FEED, onnxruntime.RunOptions())
-    with pytest.raises(TypeError, match="make another"):
-        copy.deepcopy(session)
-    with pytest.raises(TypeError, match=r"bitmend\.onnx\.InferenceSession, not onnxruntime"):
-        bitmend.inject(plain(path), "flips=1")
+def test_the_optimised_model_is_saved_where_it_is_asked_for(path, clean, tmp_path):
+    saved = tmp_path / "optimised.onnx"
+    options = options_with(optimized_model_filepath=str(saved), log_severity_level=3)
+    assert repairs(ort.InferenceSession(path, options), FEED, clean)
+    assert same(plain(saved).run(None, FEED), clean)
+
+
+@pytest.mark.parametrize("name", ["fc.weight", "fc.bias"])
+def test_weights_that_are_given_in_the_options_are_served(path, clean, name):
+    values = noise(400, 128, seed=5) if name == "fc.weight" else noise(400, seed=5)
+    value, options = ort.OrtValue.ortvalue_from_numpy(values), ort.SessionOptions()
+    options.add_initializer(name, value)
+    expected = plain(path, options).run(None, FEED)
+    with pytest.warns(UserWarning, match="add_initializer"):
+        session = ort.InferenceSession(path, options)
+    assert not same(expected, clean) and repairs(session, FEED, expected)
+    assert "fc.weight:packed" in memory(session)
+    assert list(session.guard.coverage.skipped) == [name] and session.guard.coverage.share < 1
+    # A heal would load the model again, with a pointer to a value that may be gone.
+    bitmend.inject(session, "ber=0.01")
+    with pytest.raises(bitmend.IntegrityError):
+        session.run(None, FEED)
+
+
+def test_external_weights_that_are_given_in_the_options_are_guarded(clean, tmp_path):
+    how = {"save_as_external_data": True, "location": "weights.bin"}
+    path, values = save(classifier(), tmp_path / "model.onnx", **how), noise(400, seed=5)
+    options = ort.SessionOptions()
+    options.add_external_initializers(["fc.bias"], [ort.OrtValue.ortvalue_from_numpy(values)])
+    expected = plain(path, options).run(None, FEED)
+    session = ort.InferenceSession(path, options, min_coverage=1)
+    assert not same(expected, clean)
+    assert repairs(session, FEED, expected, "flips=3,bits=30,tensors=fc.bias")
+
+
+def test_providers_fall_back_and_can_be_set_again(path, clean):
+    providers = ["CUDAExecutionProvider", ("CPUExecutionProvider", {"use_arena": "1"})]
+    if providers[0] in ort.get_available_providers():
+        pytest.skip("this ONNX Runtime has CUDA")
+    with pytest.warns(UserWarning, match="CUDAExecutionProvider") as warned:
+        session = ort.InferenceSession(path, providers=providers, min_coverage=1)
+    assert len(warned) == 1 and repairs(session, FEED, clean)
+    session.set_providers(["CPUExecutionProvider"])
+    assert repairs(session, FEED, clean) and session.guard.stats.repaired == 20
+
+
+class Picklable(ort.InferenceSession):
+    """As libraries write them."""
+
+    def __getstate__(self):
+        return self._model_path
+
+    def __setstate__(self, path):
+        self.__init__(path)
+
+
+def test_copies_and_pickles_are_as_a_plain_sessions(session, path, clean):
+    for one in (session, plain(path)):
+        for how in (pickle.dumps, copy.deepcopy):
+            with pytest.raises(TypeError, match="cannot pickle"):
+                how(one)
+    assert repairs(copy.copy(session), FEED, clean)
+    assert repairs(pickle.loads(pickle.dumps(Picklable(path))), FEED, clean)
+
+
+def test_a_session_goes_without_the_garbage_collector_and_its_guard_may_stay(path):
+    session = ort.InferenceSession(path)
+    native, guard = weakref.ref(session._sess), session.guard
+    del session
+    assert native() is None and guard.scan().clean
+
+
+def failure(call):
+    with pytest.raises(Exception) as error:
+        call()
+    return error.type, str(error.value)
 
 
 @pytest.mark.parametrize(
-    ("names", "feed", "cause"),
+    ("names", "feed"),
     [
-        (None, {}, "`x` is missing"),
-        (None, FEED | {"y\0": FEED["x"]}, "no `y"),
-        (None, FEED | {"y": FEED["x"]}, "y"),
-        (["logit"], FEED, "the model gives logits, features"),
-        ("logits", FEED, "takes a list"),
-        (None, FEED["x"], "takes a dict"),
-        (None, {"x": FEED["x"].astype(np.float64)}, "double"),
-        (None, {"x": FEED["x"][0]}, "rank"),
-        (None, {"x": "text"}, "not str"),
-        (None, {"x": None}, "not NoneType"),
+        (None, {}),
+        (None, FEED | {"y": FEED["x"]}),
+        (["logit"], FEED),
+        (None, FEED["x"]),
+        (None, {"x": FEED["x"].astype(np.float64)}),
+        (None, {"x": FEED["x"][0]}),
+        (None, {"x": "text"}),
     ],
 )
-def test_a_bad_call_names_its_cause_and_does_no_harm(session, clean, names, feed, cause):
-    with pytest.raises((ValueError, TypeError), match=cause):
-        session.run(names, feed)
+def test_a_bad_call_raises_the_engines_error_and_does_no_harm(session, path, clean, names, feed):
+    assert failure(lambda: session.run(names, feed)) == failure(
+        lambda: plain(path).run(names, feed)
+    )
     assert same(session.run(None, FEED), clean)
+
+
+def test_a_bad_model_or_argument_raises_the_engines_error(path, tmp_path):
+    (tmp_path / "cut.onnx").write_bytes(path.read_bytes()[:9999])
+    (tmp_path / "empty.onnx").touch()
+    save(classifier(), tmp_path / "lone.onnx", save_as_external_data=True, location="gone.bin")
+    (tmp_path / "gone.bin").unlink()
+    files = [(tmp_path / f"{name}.onnx",) for name in ("absent", "cut", "empty", "lone")]
+    for arguments in [*files, (b"",), (3,), (path, "options")]:
+        ours, theirs = (
+            failure(lambda kind=kind, arguments=arguments: kind(*arguments))
+            for kind in (ort.InferenceSession, onnxruntime.InferenceSession)
+        )
+        assert ours[0] == theirs[0] and ours[1][:60] == theirs[1][:60]
+
+
+def test_a_bad_option_of_the_guard_is_an_error_and_no_reason_to_fall_back(path, capsys):
+    with pytest.raises(ValueError, match="careful"):
+        ort.InferenceSession(path, policy="careful")
+    with pytest.raises(ValueError, match="nothing to guard"):
+        ort.InferenceSession(path, include="typo")
+    assert capsys.readouterr().out == ""
+    with pytest.warns(UserWarning, match="'backups' is no option"):
+        ort.InferenceSession(path, backups=True)
 
 
 def test_a_run_that_needs_too_much_memory_is_an_error():
     nodes = [node("Expand", ["w", "shape"], ["y"])]
     proto = model(nodes, {"shape": (INT64, [2])}, {"y": (FLOAT, None)}, {"w": noise(64)})
     session = ort.InferenceSession(proto.SerializeToString())
-    with pytest.raises(RuntimeError, match="alloc"):
+    with pytest.raises(Exception, match="alloc"):
         session.run(None, {"shape": np.array([2**48, 64])})
     assert same(session.run(None, {"shape": np.array([1, 64])}), [noise(64)[None]])
 
 
-def test_a_bad_model_names_its_cause(path, tmp_path):
-    (tmp_path / "cut.onnx").write_bytes(path.read_bytes()[:9999])
-    (tmp_path / "empty.onnx").touch()
-    save(classifier(), tmp_path / "lone.onnx", save_as_external_data=True, location="gone.bin")
-    (tmp_path / "gone.bin").unlink()
-    huge = onnx.load(tmp_path / "lone.onnx", load_external_data=False)
-    huge.graph.initializer[0].external_data[-1].value = str(2**31)
-    (tmp_path / "huge.onnx").write_bytes(huge.SerializeToString())
-    text = {"x": (onnx.TensorProto.STRING, [1])}
-    save(model([], text, text, {}), tmp_path / "text.onnx")
-    for name, cause in [
-        ("absent.onnx", "No such file"),
-        (".", "not a file"),
-        ("cut.onnx", "parsing failed"),
-        ("empty.onnx", "empty.onnx"),
-        ("lone.onnx", "gone.bin"),
-        ("huge.onnx", "over 2 GiB"),
-        ("text.onnx", "only tensors of plain numbers"),
-    ]:
-        with pytest.raises((OSError, ValueError), match=cause):
-            ort.InferenceSession(tmp_path / name)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="it builds a shared library")
-def test_a_missing_wrong_or_old_library_is_an_error_that_can_be_put_right(path, tmp_path):
-    source = """
-        static const char *version(void) { return "1.12.1"; }
-        static const void *base[] = {0, version};
-        const void *OrtGetApiBase(void) { return base; }
-    """
-    command = ["cc", "-shared", "-fPIC", "-xc", "-o", tmp_path / "old.so", "-"]
-    subprocess.run(command, input=source, text=True, check=True)
-    program = """
-        import os, sys
-        from bitmend.onnx import InferenceSession
-
-        for library in sys.argv[2:]:
-            os.environ["ORT_DYLIB_PATH"] = library
-            try:
-                print(InferenceSession(sys.argv[1]).get_inputs()[0].name)
-            except RuntimeError as error:
-                print(error)
-    """
-    libraries = [tmp_path / "absent.so", tmp_path, "libm.so.6", tmp_path / "old.so", ""]
-    *errors, last = python(program, path, *libraries).splitlines()
-    causes = ["No such file", "lacks it", "another library", "1.12.1, which is too old"]
-    for error, cause in zip(errors, causes, strict=True):
-        assert cause in error and "pip install" in error
-    assert last == "x"
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="it builds a shared library")
-def test_telemetry_is_off_before_the_library_loads(path, tmp_path):
-    source = """
-        #include <stdio.h>
-        #include <stdlib.h>
-        __attribute__((constructor)) void tell(void) { puts(getenv("ORT_DISABLE_TELEMETRY")); }
-    """
-    command = ["cc", "-shared", "-fPIC", "-xc", "-o", tmp_path / "double.so", "-"]
-    subprocess.run(command, input=source, text=True, check=True)
-    program = """
-        import contextlib, os, sys
-        os.environ.update(ORT_DYLIB_PATH=sys.argv[2], ORT_DISABLE_TELEMETRY="")
-        from bitmend.onnx import InferenceSession
-
-        with contextlib.suppress(RuntimeError):
-            InferenceSession(sys.argv[1])
-    """
-    assert python(program, path, tmp_path / "double.so") == "1\n"
+def test_a_torch_module_that_holds_a_guarded_session_is_not_told_to_guard_it(session, net):
+    net.held = session
+    assert bitmend.protect(net, min_coverage=1).coverage.skipped == {}
 
 
 def test_it_all_works_without_torch(path):
@@ -332,54 +369,11 @@ def test_it_all_works_without_torch(path):
         session.run(None, {"x": x})
         result = bitmend.campaign(session, x, "flips=1", "exact", trials=2)
         print(session.guard.stats.repaired, result.results[0]["corrected"])
-        print(isinstance(session.guard, bitmend.Guard), "onnxruntime" in sys.modules)
+        print(isinstance(session.guard, bitmend.Guard))
         try:
             bitmend.protect(session)
         except ImportError as error:
             print(error)
     """
     counts, facts, error = python(program, path).splitlines()
-    assert (counts, facts) == ("3 2", "True False") and "bitmend[torch]" in error
-
-
-def test_a_campaign_counts_what_plain_onnx_runtime_would_answer(session, path, clean, tmp_path):
-    def restore(weights):
-        weights["fc.bias"][:] = noise(400, scale=0.1)
-
-    batches = [(FEED["x"], clean[0].argmax(1)), FEED]
-    fault, defences = "flips=1,bits=30,tensors=fc.bias", {"restore": restore}
-    result = bitmend.campaign(
-        session, batches, fault, ["off", "exact"], trials=20, defences=defences, output=tmp_path
-    )
-    off, exact, restored = result.results
-    assert off["silent"] > 0 and off["masked"] > 0
-    assert exact["corrected"] == restored["corrected"] == 20 and exact["accuracy"]["value"] == 1
-    for record in (record for record in result.records if record["policy"] == "off"):
-        proto, bias = classifier(), noise(400, scale=0.1)
-        with bitmend.inject(session, fault, record["seed"]) as injection:
-            bias.view(np.uint32)[injection.changes[0].index] ^= 1 << 30
-        proto.graph.initializer[-1].raw_data = bias.tobytes()
-        answers = plain(proto.SerializeToString()).run(None, FEED)[0].argmax(1)
-        assert record["changed"] == 2 * (answers != clean[0].argmax(1)).sum()
-    assert session.guard.stats.repaired == 0
-
-    by_value = bitmend.campaign(session, FEED, fault, "off", trials=5, compare=same)
-    assert by_value.results[0]["silent"] == 5
-    for backup, outcome in [(None, "detected"), (path, "corrected")]:
-        result = bitmend.campaign(session, FEED, "ber=0.01", "exact", trials=2, backup=backup)
-        assert result.results[0][outcome] == 2
-
-
-@pytest.mark.usefixtures("local_ray")
-def test_a_campaign_on_ray_gives_the_same_records(session):
-    def records(**how):
-        result = bitmend.campaign(session, FEED, "flips=3,bits=30", "off", trials=6, **how)
-        return sorted((r["trial"], r["outcome"], r["changed"]) for r in result.records)
-
-    assert records(ray_workers=1) == records()
-
-
-@pytest.mark.parametrize("fault", ["at={}[0]", "flips=1,tensors={}"])
-def test_a_fault_under_the_files_name_is_told_the_name_of_the_engines_copy(path, fault):
-    with pytest.raises(ValueError, match=r"one is named fc\.weight:packed"):
-        bitmend.inject(ort.InferenceSession(path), fault.format("fc.weight"))
+    assert (counts, facts) == ("3 2", "True") and "bitmend[torch]" in error

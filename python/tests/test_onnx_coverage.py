@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import bitmend
-from bitmend.onnx import GraphOptimizationLevel, InferenceSession, SessionOptions
+from bitmend.onnx import GraphOptimizationLevel, InferenceSession
 from onnx_support import (
     FLOAT,
     classifier,
@@ -21,7 +21,7 @@ from onnx_support import (
     node,
     noise,
     onnx,
-    onnxruntime,
+    options_with,
     plain,
     same,
     unguarded,
@@ -46,6 +46,10 @@ def contrib(*parts, **attributes):
 def branch(name):
     nodes = [node("MatMul", ["x", name], [f"{name}.y"])]
     return graph(nodes, {}, {f"{name}.y": (FLOAT, None)}, {name: noise(256, 64, seed=len(name))})
+
+
+def branch_over(name, *nodes, **initializers):
+    return graph(nodes, {}, {name: (FLOAT, None)}, initializers)
 
 
 def quantized(operator, feed, weight):
@@ -104,6 +108,37 @@ OPERATORS = {
         [node("If", ["c"], ["y"], then_branch=branch("w"), else_branch=branch("other"))],
         ROWS | {"c": np.array(True)},
     ),
+    "one name in two branches": one(
+        [
+            node(
+                "If",
+                ["c"],
+                ["y"],
+                then_branch=branch_over("t", node("Mul", ["x", "w"], ["t"]), w=noise(16, 4, 256)),
+                else_branch=branch_over("e", node("Add", ["x", "w"], ["e"]), w=noise(2, 4, 256)),
+            )
+        ],
+        ROWS | {"c": np.array(True)},
+    ),
+    "outer weights in a branch": one(
+        [
+            node(
+                "If",
+                ["c"],
+                ["y"],
+                then_branch=branch_over(
+                    "t",
+                    node("MatMul", ["x", "a"], ["h"]),
+                    node("Tanh", ["h"], ["g"]),
+                    node("MatMul", ["g", "b"], ["t"]),
+                ),
+                else_branch=branch_over("e", node("Neg", ["x"], ["e"])),
+            )
+        ],
+        ROWS | {"c": np.array(True)},
+        a=noise(256, 256, scale=0.1),
+        b=noise(256, 256, seed=1),
+    ),
     **{
         kind: one(
             [node(kind, ["x", "w", "r"], ["y"], hidden_size=128)],
@@ -157,7 +192,7 @@ SPARE = {"subgraph": {"w", "other", "other:packed"}, "4 bits, accuracy 4": {"sca
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_every_block_is_read_and_no_weight_is_missed(operator, level):
     proto, feed = OPERATORS[operator]
-    options = SessionOptions(graph_optimization_level=GraphOptimizationLevel[level])
+    options = options_with(graph_optimization_level=getattr(GraphOptimizationLevel, level))
     session = InferenceSession(proto.SerializeToString(), options)
     before = {name: block.copy() for name, block in memory(session).items()}
     clean = session.run(None, feed)
@@ -166,10 +201,7 @@ def test_every_block_is_read_and_no_weight_is_missed(operator, level):
     copies = 2 if operator == "equal matrices" else 1
     assert copies * session.guard.coverage.protected_bytes >= weight_bytes(proto.graph)
     assert set(unread(session, feed, 16384)) <= SPARE.get(operator, set())
-
-    theirs = onnxruntime.SessionOptions()
-    theirs.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
-    assert same(clean, plain(proto.SerializeToString(), theirs).run(None, feed))
+    assert same(clean, plain(proto.SerializeToString(), options).run(None, feed))
 
 
 def weight_bytes(graph):
@@ -212,8 +244,9 @@ def test_a_campaign_strikes_each_block_of_an_int8_model():
     assert off["silent"] == exact["corrected"] == 2
 
 
-def test_blocks_bear_the_names_of_their_initializers():
-    proto = classifier()
+@pytest.mark.parametrize("operator", ["convolutions", "outer weights in a branch"])
+def test_blocks_bear_the_names_of_their_initializers(operator):
+    proto, _ = OPERATORS[operator]
     values = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in proto.graph.initializer}
     blocks = memory(InferenceSession(proto.SerializeToString()))
     assert sorted(name.split(":")[0] for name in blocks) == sorted(values)
@@ -226,7 +259,7 @@ def test_blocks_bear_the_names_of_their_initializers():
 def is_spoilt(session, feed, clean):
     try:
         return not same(unguarded(session, feed), clean)
-    except RuntimeError:
+    except Exception:
         # The engine checks some of its small weights, such as shapes and zero points.
         return True
 
@@ -253,7 +286,6 @@ def test_a_real_model(name, pytestconfig):
         assert session.guard.scan().clean
 
     # Packing has to give the same bytes each time, or the file could not serve as a backup.
-    session = InferenceSession(path, backup=path)
     bitmend.inject(session, "pages=200,tensors=*ed", seed=1)
     assert is_spoilt(session, feed, clean)
     assert same(session.run(None, feed), clean) and session.guard.health.state == "ok"

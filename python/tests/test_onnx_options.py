@@ -9,7 +9,7 @@ import pytest
 import bitmend
 import bitmend.onnx as ort
 from bitmend import _native
-from onnx_support import classifier, memory, noise, plain, same, save, unguarded
+from onnx_support import classifier, memory, noise, options_with, plain, same, save, unguarded
 from support import python
 
 FEED = {"x": noise(2, 3, 8, 8)}
@@ -51,6 +51,29 @@ def test_a_backup_restores_every_packed_and_reordered_weight(source, path, clean
     assert session.guard.health.state == "ok" and session.guard.scan().clean
 
 
+def test_a_session_heals_from_its_own_file_and_reads_it_only_then(path):
+    entry = ("session.disable_prepacking", "1")
+    sessions = [
+        ort.InferenceSession(path),
+        ort.InferenceSession(path, options_with(entry), disabled_optimizers=["NchwcTransformer"]),
+    ]
+    assert not any(":" in name for name in memory(sessions[1]))
+    for session in sessions:
+        clean = session.run(None, FEED)
+        ruin(session, clean)
+        assert same(session.run(None, FEED), clean) and session.guard.health.state == "ok"
+
+    without = [ort.InferenceSession(path, backup=False), ort.InferenceSession(path.read_bytes())]
+    path.unlink()
+    assert same(sessions[1].run(None, FEED), clean) and sessions[1].guard.health.state == "ok"
+    for session in [*without, *sessions]:
+        ruin(session, clean)
+        with pytest.raises(bitmend.IntegrityError, match="make a new session") as error:
+            session.run(None, FEED)
+        assert "updating" not in str(error.value)
+        assert ("No such file" in str(error.value)) == (session in sessions)
+
+
 def test_a_backup_that_is_wrong_or_gone_writes_nothing_until_it_is_back(path, clean, tmp_path):
     backup = other_model(tmp_path / "backup.onnx")
     health = ort.InferenceSession(path, backup=backup).guard.health
@@ -89,11 +112,13 @@ def test_a_seal_repairs_the_files_before_they_are_loaded(kind, clean, tmp_path, 
     data.write_bytes(damaged)
     assert not same(plain(path).run(None, FEED), clean)
     with caplog.at_level(logging.WARNING, "bitmend"):
-        session = ort.InferenceSession(path, seal=seal, backup=path)
+        session = ort.InferenceSession(path, seal=seal)
     assert "16 wrong bytes on disk" in caplog.text
     assert same(session.run(None, FEED), clean) and data.read_bytes() == damaged
     ruin(session, clean)
     assert same(session.run(None, FEED), clean)
+    if kind == "file":
+        assert same(ort.InferenceSession(bytes(damaged), seal=seal).run(None, FEED), clean)
 
     damaged[50_000:250_000] = bytes(200_000)
     data.write_bytes(damaged)
@@ -135,7 +160,7 @@ def test_a_detached_session_runs_unguarded(path, clean):
     assert same(session.run(None, FEED), unguarded(session, FEED))
 
 
-def test_an_idle_session_is_scrubbed_and_so_is_a_forked_child(path):
+def test_an_idle_session_is_scrubbed_and_a_forked_child_scrubs_and_heals_too(path):
     program = """
         import os, sys, time
         import numpy as np
@@ -151,7 +176,9 @@ def test_an_idle_session_is_scrubbed_and_so_is_a_forked_child(path):
             bitmend.inject(session, "flips=1,bits=30")
             while session.guard.stats.repaired < goal:
                 time.sleep(0.01)
-            return (session.run(None, feed)[0] == clean).all()
+            is_clean = (session.run(None, feed)[0] == clean).all()
+            bitmend.inject(session, "ber=0.01")
+            return is_clean and (session.run(None, feed)[0] == clean).all()
 
         if not os.fork():
             os._exit(0 if is_scrubbed() else 1)

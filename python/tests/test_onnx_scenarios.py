@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import bitmend.onnx as ort
-from onnx_support import FLOAT, model, node, save, weights
+from onnx_support import FLOAT, model, node, save, unguarded, weights
 from test_scenarios import COUNTS, LINES, Run
 
 ROWS = [
@@ -30,7 +30,7 @@ class Model:
 
     def __init__(self, path, options):
         self.session = ort.InferenceSession(path, **options)
-        self.memory = weights(self.session._engine)
+        self.memory = weights(self.session._sess.memory)
 
     def read(self):
         return {name: self.memory[name].copy() for name in COUNTS}
@@ -42,7 +42,7 @@ class Model:
         # No code of ours runs between a session's scan and its end, so the two are called apart.
         forward, (name, value) = session.guard._core.begin("possible"), self.stuck
         self.memory[name].view(np.uint32)[COUNTS[name] // 2] = value
-        outputs = session._ports.run(None, feed)
+        outputs = unguarded(session, feed)
         session.guard._core.finish(forward, "used_up")
         return dict(zip(COUNTS, outputs, strict=True))
 
@@ -58,6 +58,7 @@ class SessionRun(Run):
         path = save(proto, folder / "m.onnx")
         if options.get("backup") == "file":
             options["backup"] = path
+        options.setdefault("backup", False)
         self.model = Model(path, options)
         self.guard = self.model.session.guard
 

@@ -48,7 +48,7 @@ impl Input {
 
     /// Opens file number `number` of many. Only the first few stay open, since a folder may hold
     /// more files than a process can.
-    pub(super) fn open_nth(path: &Path, number: usize) -> Result<Self> {
+    pub fn open_nth(path: &Path, number: usize) -> Result<Self> {
         let input = Self::open(path)?;
         Ok(if number < super::MAX_OPEN_FILES {
             input

@@ -1,6 +1,7 @@
 //! `onnx::Session` as a Rust program uses it. The Python package's tests go further, on the same code.
 
 use std::fs;
+use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
 
 use bitmend::onnx::{Axis, Options, Session, Tensor};
@@ -26,6 +27,23 @@ onnxruntime.InferenceSession("m.onnx", providers=["CPUExecutionProvider"]).run(N
 open("library", "w").write(os.path.dirname(onnxruntime.__file__))
 "#;
 
+/// Registers an allocator as a C program would, and looks for it again after `load`.
+fn keeps_the_programs_allocator(load: impl FnOnce()) {
+    let (api, environment) = (ort::api(), ort::environment::Environment::current().unwrap());
+    let environment = ort::AsPointer::ptr(&*environment).cast_mut();
+    let (mut own, mut found) = (null_mut(), null_mut());
+    // SAFETY: the environment and the engine's default allocator live for ever.
+    unsafe {
+        assert!((api.GetAllocatorWithDefaultOptions)(&mut own).0.is_null());
+        let info = (*own).Info.unwrap()(own);
+        assert!((api.RegisterAllocator)(environment, own).0.is_null());
+        load();
+        assert!((api.GetSharedAllocator)(environment, info, &mut found).0.is_null());
+        assert_eq!(found, own);
+        assert!((api.UnregisterAllocator)(environment, info).0.is_null());
+    }
+}
+
 #[test]
 fn threads_share_a_session_that_repairs_itself_and_heals_from_its_file() {
     let folder = tempfile::tempdir().unwrap();
@@ -44,7 +62,7 @@ fn threads_share_a_session_that_repairs_itself_and_heals_from_its_file() {
     options.library = Some(fs::read_to_string(file("library")).unwrap().into());
     let last_event = Arc::new(Mutex::new(None));
     let heard = last_event.clone();
-    let config = Config::default().backup(file("m.onnx")).on_event(move |event| {
+    let config = Config::default().on_event(move |event| {
         *heard.lock().unwrap() = Some((event.tensor.clone(), event.tier));
     });
     let session = Session::with_options(file("m.onnx"), &options, config).unwrap();
@@ -64,6 +82,8 @@ fn threads_share_a_session_that_repairs_itself_and_heals_from_its_file() {
         });
         assert_eq!(last_event.lock().unwrap().take(), Some(("w:packed".into(), Some(tier))));
     }
+
+    keeps_the_programs_allocator(|| drop(Session::new(file("m.onnx"), Config::default()).unwrap()));
 
     fs::remove_file(file("m.onnx")).unwrap();
     damage("ber=0.01");

@@ -23,7 +23,7 @@ class _Blocks:
     """The weights of an ONNX Runtime session, which never move."""
 
     def __init__(self, session: Any) -> None:
-        self.regions: _native.OnnxEngine = session._engine
+        self.regions: _native.OnnxMemory = session._sess.memory
 
     def unchanged(self) -> set[str]:
         return {name for name, *_ in self.regions.blocks()}

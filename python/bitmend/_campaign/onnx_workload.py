@@ -2,15 +2,18 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _native
 from .._core.report import IntegrityError
-from .._onnx.engine import Ports, Recipe, weights
+from .._onnx import options as _options
+from .._onnx.arrays import weights
+from .._onnx.create import Recipe
+from .._onnx.runtime import extension
 from ..onnx import InferenceSession
 from . import batches as _batches
 from . import compare as _compare
@@ -24,8 +27,16 @@ def default_compare(session: InferenceSession) -> Compare:
 
 def subject(session: InferenceSession) -> Recipe:
     """Trials get a session of their own, so the caller's can go on serving."""
+    recipe: Recipe = session._sess.recipe
+    if not session._sess.memory.can_reload():
+        raise ValueError(
+            "a campaign loads the model again, and the session's options hold some of its weights; "
+            "save a model that has them all"
+        )
+    options = _options.copy(recipe.options)
     # The engine would log each trial in which the damaged model fails.
-    return session._recipe.having(log_severity=4)
+    options.log_severity_level, options.enable_profiling = 4, False
+    return replace(recipe, options=options)
 
 
 def read_batches(
@@ -70,14 +81,16 @@ class Workload:
         defences: Mapping[str, Defence],
         format_version: int,
     ) -> None:
-        with recipe.arguments() as arguments:
-            self._engine = self.regions = _native.OnnxEngine(*arguments)
+        with recipe.loading() as self._session:
+            self._session.initialize_session([], [], set())
+        self.regions = self._session.memory
+        self._outputs = [port.name for port in self._session.outputs_meta]
         self._name = recipe.model.name if isinstance(recipe.model, Path) else "model.onnx"
-        self._ports, self._judge, self._defences = Ports(self._engine), Judge(compare), defences
+        self._judge, self._defences = Judge(compare), defences
         self._batches = [self._by_name(batch, n) for n, batch in enumerate(batches)]
 
     def _by_name(self, batch: Batch, number: int) -> Batch:
-        names = [port.name for port in self._ports.inputs]
+        names = [port.name for port in self._session.inputs_meta]
         if batch.args and len(batch.args) != len(names):
             raise ValueError(f"batch {number} has {len(batch.args)} inputs; the model has {names}")
         labels = batch.labels if self._judge.compare == "top-1" else None
@@ -101,9 +114,9 @@ class Workload:
             "labelled": sum(int((x >= 0).sum()) for x in labels),
             "data_hash": digest.hexdigest(),
             "settings": {"compare": self._judge.name},
-            "layers": self._engine.layers(),
+            "layers": self.regions.layers(),
             "defences": list(self._defences),
-            "out_of_reach": self._engine.out_of_reach(),
+            "out_of_reach": self.regions.out_of_reach(),
         }
 
     def baseline(self) -> Baseline:
@@ -113,12 +126,12 @@ class Workload:
         return [self._answer(batch) for batch in self._batches]
 
     def _answer(self, batch: Batch) -> Any:
-        outputs = self._ports.run(None, batch.kwargs)
+        outputs = extension.InferenceSession.run(self._session, self._outputs, batch.kwargs, None)
         match self._judge.compare:
             case "top-1":
                 return _classes(outputs[0], batch.size)
             case "boxes":
-                named = dict(zip((port.name for port in self._ports.outputs), outputs, strict=True))
+                named = dict(zip(self._outputs, outputs, strict=True))
                 has_names = "boxes" in named or "pred_boxes" in named
                 return _compare.detections(named if has_names else outputs[0], batch.size)
             case "tokens":
@@ -131,7 +144,7 @@ class Workload:
 
     def defend(self, name: str) -> bool:
         try:
-            self._defences[name](weights(self._engine))
+            self._defences[name](weights(self.regions))
         except IntegrityError:
             return False
         return True

@@ -55,7 +55,8 @@ def _unpack(packed: bytes, gpus: list[str]) -> Job:
 class _Worker:
     def start(self, packed: bytes | Job, gpus: list[str], threads: int) -> str:
         if isinstance(packed, Job):
-            job = packed._replace(model=packed.model.having(intra_threads=threads))
+            job = packed
+            job.model.options.intra_op_num_threads = threads
         else:
             import torch
 
@@ -78,7 +79,7 @@ def on_ray(job: Job, workers: int) -> Iterator[Crew]:
         job = job._replace(request=job.request._replace(folder=None))
         packed: bytes | Job = job
         if is_onnx(job.model):
-            gpus, cores = [], job.model.options["intra_threads"] or os.cpu_count() or 1
+            gpus, cores = [], job.model.options.intra_op_num_threads or os.cpu_count() or 1
         else:
             import torch
 

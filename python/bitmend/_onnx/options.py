@@ -1,164 +1,80 @@
-"""ONNX Runtime's session options, under its own names, and their translation for the core."""
+"""Copies of a program's `SessionOptions`, for the core to change."""
 
-from dataclasses import dataclass, field, fields
-from enum import IntEnum
+import weakref
+from collections.abc import Iterable
 from typing import Any
 
-from .._core.report import warn
+from .. import _native
+from .runtime import extension, onnxruntime
 
-CPU = "CPUExecutionProvider"
+_DISABLED = "optimization.disable_specified_optimizers"
 
-
-class GraphOptimizationLevel(IntEnum):
-    """As ONNX Runtime's."""
-
-    ORT_DISABLE_ALL = 0
-    ORT_ENABLE_BASIC = 1
-    ORT_ENABLE_EXTENDED = 2
-    ORT_ENABLE_LAYOUT = 3
-    ORT_ENABLE_ALL = 99
-
-
-class ExecutionMode(IntEnum):
-    """As ONNX Runtime's."""
-
-    ORT_SEQUENTIAL = 0
-    ORT_PARALLEL = 1
+_ATTRIBUTES = (
+    "enable_cpu_mem_arena",
+    "enable_mem_pattern",
+    "enable_mem_reuse",
+    "execution_mode",
+    "execution_order",
+    "graph_optimization_level",
+    "inter_op_num_threads",
+    "intra_op_num_threads",
+    "log_severity_level",
+    "use_deterministic_compute",
+)
 
 
-_LEVELS = {0: "disabled", 1: "basic", 2: "extended", 3: "layout", 99: "all"}
+# The smallest model, `y = Identity(x)`.
+_IDENTITY = (
+    b"\x08\x07\x42\x02\x10\x0d\x3a\x2b\x0a\x10\x0a\x01x\x12\x01y\x22\x08Identity\x12\x01g"
+    b"\x5a\x09\x0a\x01x\x12\x04\x0a\x02\x08\x01\x62\x09\x0a\x01y\x12\x04\x0a\x02\x08\x01"
+)
 
-# The options that a guarded session lacks, with the only value that each may have.
-_FIXED = {
-    "enable_mem_reuse": True,
-    "enable_profiling": False,
-    "execution_order": 0,
-    "optimized_model_filepath": "",
-    "use_per_session_threads": True,
-}
-
-# ONNX Runtime's own options do not list their entries, so the usual ones are asked for by name.
-_USUAL_ENTRIES = [
-    "ep.context_enable",
-    "optimization.disable_specified_optimizers",
-    "optimization.enable_gelu_approximation",
-    "session.disable_prepacking",
-    "session.disable_quant_qdq",
-    "session.dynamic_block_base",
-    "session.force_spinning_stop",
-    "session.inter_op.allow_spinning",
-    "session.intra_op.allow_spinning",
-    "session.intra_op_thread_affinities",
-    "session.load_model_format",
-    "session.qdqisint8allowed",
-    "session.set_denormal_as_zero",
-    "session.use_device_allocator_for_initializers",
-    "session.use_env_allocators",
-    "session.x64quantprecision",
-]
+_register = onnxruntime.SessionOptions.register_custom_ops_library
+_libraries: "weakref.WeakKeyDictionary[Any, list[str]]" = weakref.WeakKeyDictionary()
+"""The custom operators of some options, which the engine's own copy would leave out."""
 
 
-@dataclass
-class SessionOptions:
-    """The part of ONNX Runtime's `SessionOptions` that a guarded session takes."""
-
-    intra_op_num_threads: int = 0
-    inter_op_num_threads: int = 0
-    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
-    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
-    enable_cpu_mem_arena: bool = True
-    enable_mem_pattern: bool = True
-    use_deterministic_compute: bool = False
-    log_severity_level: int = -1
-    _entries: dict[str, str] = field(default_factory=dict, init=False)
-    _dimensions: dict[str, int] = field(default_factory=dict, init=False)
-
-    def add_session_config_entry(self, key: str, value: str) -> None:
-        """Entries that decide where the weights lie are refused when the session is made."""
-        self._entries[key] = value
-
-    def get_session_config_entry(self, key: str) -> str:
-        if key not in self._entries:
-            raise RuntimeError(f"SessionOptions has no entry {key!r}")
-        return self._entries[key]
-
-    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
-        self._dimensions[name] = size
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if name not in self.__dataclass_fields__ and not _is_fixed(name, value):
-            raise _refusal(name)
-        super().__setattr__(name, value)
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in _FIXED:
-            raise _refusal(name)
-        return _FIXED[name]
+def register_custom_ops_library(options: Any, library: str) -> None:
+    """Adds the custom operators of a shared library."""
+    _register(options, library)
+    if library != _native.__file__:
+        _libraries.setdefault(options, []).append(library)
 
 
-def _is_fixed(name: str, value: object) -> bool:
-    # The members of ONNX Runtime's enums do not equal their numbers.
-    return (name, getattr(value, "value", value)) in _FIXED.items()
+def copy(options: Any, disabled_optimizers: Iterable[str] | None = None) -> Any:
+    """The engine copies options only for a session, so one is begun and dropped."""
+    # That session would leave a profile behind.
+    if is_profiled := options.enable_profiling:
+        options.enable_profiling = False
+    try:
+        made = extension.InferenceSession(options, _IDENTITY, False, False).session_options
+    finally:
+        if is_profiled:
+            options.enable_profiling = True
+    made.enable_profiling = is_profiled
+    for library in _libraries.get(options, ()):
+        register_custom_ops_library(made, library)
+    if names := sorted(disabled_optimizers or ()):
+        # Some engines split this list at semicolons, and others at commas.
+        made.add_session_config_entry(_DISABLED, f"{';'.join(names)};,{','.join(names)}")
+    return made
 
 
-def _refusal(name: str) -> AttributeError:
-    return AttributeError(f"a guarded session has no option {name!r}; leave it out")
+Readable = tuple[dict[str, Any], list[tuple[str, str]], list[str]]
+"""The attributes, entries and libraries of some options, which can be pickled."""
 
 
-def for_core(options: object) -> dict[str, Any]:
-    """The fields of the core's `onnx::Options`."""
-    if options is None:
-        options = SessionOptions()
-    elif not isinstance(options, SessionOptions):
-        options = _copy_of(options)
-    for name in ("intra_op_num_threads", "inter_op_num_threads"):
-        if not 0 <= getattr(options, name) < 2**16:
-            raise ValueError(f"{name} must be from 0 to 65535, not {getattr(options, name)}")
-    severity = int(options.log_severity_level)
-    return {
-        "intra_threads": int(options.intra_op_num_threads),
-        "inter_threads": int(options.inter_op_num_threads),
-        "parallel": ExecutionMode(int(options.execution_mode)) == ExecutionMode.ORT_PARALLEL,
-        "optimization": _LEVELS[GraphOptimizationLevel(int(options.graph_optimization_level))],
-        "arena": bool(options.enable_cpu_mem_arena),
-        "memory_pattern": bool(options.enable_mem_pattern),
-        "deterministic": bool(options.use_deterministic_compute),
-        "log_severity": 2 if severity == -1 else severity,
-        "entries": dict(options._entries),
-        "dimensions": {name: int(size) for name, size in options._dimensions.items()},
-    }
+def to_readable(options: Any) -> Readable:
+    attributes = {name: getattr(options, name) for name in _ATTRIBUTES}
+    return attributes, _native.onnx_entries(options), _libraries.get(options, [])
 
 
-def _copy_of(theirs: Any) -> SessionOptions:
-    """All that can be read from an `onnxruntime.SessionOptions`."""
-    if not hasattr(theirs, "get_session_config_entry"):
-        raise TypeError(f"sess_options takes SessionOptions, not {type(theirs).__name__}")
-    for name, fixed in _FIXED.items():
-        if not _is_fixed(name, getattr(theirs, name, fixed)):
-            raise ValueError(*_refusal(name).args)
-    if getattr(theirs, "has_providers", bool)():
-        raise ValueError(*_refusal("add_provider").args)
-    names = [option.name for option in fields(SessionOptions) if option.init]
-    ours = SessionOptions(**{name: getattr(theirs, name) for name in names})
-    for key in _USUAL_ENTRIES:
-        try:
-            ours.add_session_config_entry(key, theirs.get_session_config_entry(key))
-        except RuntimeError:
-            continue
-    warn(
-        "onnxruntime.SessionOptions does not show its initializers, dimension overrides or rarer "
-        "entries, so any such are not applied; use bitmend.onnx.SessionOptions"
-    )
-    return ours
-
-
-def check_providers(providers: Any, provider_options: Any) -> None:
-    """Refuses all but the CPU provider, with no options of its own."""
-    settings = list(provider_options or [])
-    for provider in [providers] if isinstance(providers, str) else providers or []:
-        name, *own = provider if isinstance(provider, tuple) else (provider,)
-        if name != CPU:
-            raise ValueError(f"the provider {name!r} cannot be guarded; use only {CPU!r}")
-        settings += own
-    for key in (key for setting in settings for key in setting):
-        raise ValueError(f"a guarded session has no provider option {key!r}; leave it out")
+def from_readable(readable: Readable) -> Any:
+    options, (attributes, entries, libraries) = onnxruntime.SessionOptions(), readable
+    for entry in entries:
+        options.add_session_config_entry(*entry)
+    for name, value in attributes.items():
+        setattr(options, name, value)
+    for library in libraries:
+        register_custom_ops_library(options, library)
+    return options

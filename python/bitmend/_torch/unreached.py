@@ -60,7 +60,9 @@ _packed_sizes: "weakref.WeakKeyDictionary[nn.Module, dict[str, int | None]]" = (
 def engine(value: object) -> str | None:
     """Why this is out of reach, if it is another engine's model."""
     kind: type = type(value)
-    return _engine_of(kind)
+    reason = _engine_of(kind)
+    # A session of `bitmend.onnx` has a guard of its own.
+    return None if reason and hasattr(getattr(value, "_sess", value), "guard") else reason
 
 
 @functools.lru_cache(maxsize=256)

@@ -206,6 +206,24 @@ impl Sealed {
         }
     }
 
+    /// The bytes that a file had when it was sealed, if the seal covers it. Nothing in `verdict`
+    /// may be beyond repair.
+    #[cfg(feature = "onnx")]
+    pub fn restored(&self, verdict: &Verdict, path: &Path) -> Result<Option<Vec<u8>>> {
+        let Some(number) = self.inputs.iter().position(|input| input.path == path) else {
+            return Ok(None);
+        };
+        let (input, index) = (&self.inputs[number], &self.seal.index);
+        let mut bytes = input.read(0..index.files[number].len)?;
+        bytes.resize(index.files[number].len, 0);
+        for (span, findings) in index.spans.iter().zip(&verdict.findings) {
+            if let Some((_, start)) = span.place.filter(|&(file, _)| file == number) {
+                findings.wrong_bytes().for_each(|(at, byte)| bytes[start + at] = byte);
+            }
+        }
+        input.check_unchanged().map(|()| Some(bytes))
+    }
+
     /// Writes the files as they were sealed. Nothing in `verdict` may be beyond repair.
     pub fn restore(
         &self,

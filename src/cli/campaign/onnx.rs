@@ -28,8 +28,8 @@ impl Images {
     pub fn new(settings: &Settings, choice: &Choice, data: Data) -> Result<Self> {
         let (feeder, engine) = Feeder::load(choice)?;
         let mut description = images::describe(settings, choice)?;
-        description.layers = engine.layers();
-        description.out_of_reach = engine.out_of_reach().clone();
+        description.layers = engine.memory().layers();
+        description.out_of_reach = engine.memory().out_of_reach().clone();
         let count = feeder.scores(&[feeder.blank()], |x, names| engine.run(x, names))?[0].len();
         let files = images::choose(settings, &data, &Classes::new(count, &feeder.card.labels))?;
         let preprocess = &feeder.card.preprocess;
@@ -52,7 +52,7 @@ impl Images {
 // SAFETY: the engine keeps its weights in place, and reads them only during a run.
 unsafe impl Workload for Images {
     fn weights(&self) -> Vec<Region> {
-        self.engine.regions()
+        self.engine.memory().regions()
     }
 
     fn describe(&self) -> Description {
@@ -60,7 +60,7 @@ unsafe impl Workload for Images {
     }
 
     fn adapt(&self, config: Config) -> Config {
-        self.engine.adapt(config)
+        self.engine.memory().adapt(config)
     }
 
     fn baseline(&mut self) -> Result<Score> {

@@ -34,9 +34,9 @@ fn check(choice: &Choice) -> Result<&Path> {
     Err(Error::file(&choice.model, refusal))
 }
 
-/// The engine would log each error as well as return it.
+/// The engine would log each error as well as return it. Only `--backup` gives a backup.
 fn quiet() -> Options {
-    Options { log_severity: 4, ..Options::default() }
+    Options { log_severity: 4, heal_from_file: false, ..Options::default() }
 }
 
 /// An input's elements, in words so that they are aligned for any type.
@@ -123,7 +123,7 @@ impl Feeder {
 
     /// Loads a classifier with no guard.
     pub fn load(choice: &Choice) -> Result<(Self, Engine)> {
-        let engine = Engine::new(check(choice)?, &quiet())?;
+        let engine = Engine::new(check(choice)?, &quiet(), None)?;
         Ok((Self::new(&choice.model, &engine)?, engine))
     }
 
@@ -228,7 +228,9 @@ impl Classify for Classifier {
     fn inject(&mut self, fault: &Fault, seed: u64) -> Result<Injection> {
         match &self.subject {
             // SAFETY: the engine is alive, and nothing runs during this call.
-            Subject::Plain(engine) => unsafe { fault::inject(&engine.regions(), fault, seed) },
+            Subject::Plain(engine) => unsafe {
+                fault::inject(&engine.memory().regions(), fault, seed)
+            },
             Subject::Guarded(session) => session.guard().inject(fault, seed),
         }
     }

@@ -1,78 +1,42 @@
 //! A session whose weights are known, with no guard yet.
 
-use std::collections::BTreeMap;
 use std::ffi::{CString, c_char};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
-use ort::AsPointer;
-
-use super::allocator::Allocator;
-use super::ledger::Census;
-use super::optimised::Optimised;
+use super::load::api::{RawSession, Side, call};
+use super::load::{Memory, Model, Prepared, in_file};
 use super::tensor::{Port, Tensor, Value};
-use super::{Options, check, library, sealed};
-use crate::backend::{self, cpu::Isa};
-use crate::config::Config;
+use super::{Options, library};
 use crate::error::{Error, Result};
-use crate::region::Region;
 use crate::support::text::printable;
 
 /// An unguarded session. Campaigns put guards of their own on its weights.
 pub struct Engine {
-    /// Before the allocator, through which it frees its weights.
-    session: ort::session::Session,
-    allocator: Arc<Allocator>,
-    pub(super) census: Census,
+    session: RawSession,
+    memory: Memory,
     inputs: Vec<Port>,
     outputs: Vec<Port>,
-    options: Options,
-    /// The model's file and its seal, if it was checked against one.
-    pub(super) sealed: Option<(PathBuf, PathBuf)>,
 }
 
 impl Engine {
-    /// Optimises the model and loads it.
-    pub fn new(model: &Path, options: &Options) -> Result<Self> {
-        options.validate()?;
+    /// Optimises the model and loads it. With a seal, its files are checked first.
+    pub fn new(model: &Path, options: &Options, seal: Option<&Path>) -> Result<Self> {
         if !model.metadata().map_err(|error| Error::file(model, error))?.is_file() {
             return Err(Error::file(model, "not a file; name the model's .onnx file"));
         }
-        library::load(options.library.as_deref())?;
-        let optimised = Arc::new(Optimised::new(model, options)?);
-        release_free_memory();
-        let allocator = Allocator::new(options)?;
-        let (session, census) = allocator.load(&optimised, options)?;
-        drop(optimised);
-        release_free_memory();
-        let inputs = session.inputs().iter().map(Port::of).collect::<Result<_>>()?;
-        let outputs = session.outputs().iter().map(Port::of).collect::<Result<_>>()?;
-        Ok(Self {
-            session,
-            allocator,
-            census,
-            inputs,
-            outputs,
-            options: options.clone(),
-            sealed: None,
-        })
+        let request = Arc::new(options.request(library::load(options.library.as_deref())?)?);
+        let loaded = Prepared::new(&Model::file(model, seal)?, request).and_then(Prepared::load);
+        let (session, memory) = loaded.map_err(|error| in_file(model, error))?;
+        let inputs = Port::list(&session, Side::Inputs)?;
+        let outputs = Port::list(&session, Side::Outputs)?;
+        Ok(Self { session, memory, inputs, outputs })
     }
 
-    /// Adds what any guard over these weights has to know.
-    pub fn adapt(&self, mut config: Config) -> Config {
-        let options = Options { intra_threads: 1, parallel: false, ..self.options.clone() };
-        let checked = self.sealed.clone();
-        // Only the engine knows how it packs weights, so a backup is loaded as the model was.
-        config.backup_loader = Some(Arc::new(move |path| {
-            let seal = checked.as_ref().filter(|(model, _)| model == path).map(|(_, seal)| &**seal);
-            let (engine, _) = sealed::load(path, seal, &options)?;
-            Ok((engine.regions(), Box::new(engine)))
-        }));
-        config.owns_pages = true;
-        // torch's team would still be spinning when the engine's threads start.
-        config.engine.get_or_insert(backend::Engine::CpuWithoutTorch(Isa::best()));
-        config
+    /// The memory that it computes from.
+    pub fn memory(&self) -> &Memory {
+        &self.memory
     }
 
     /// What a run has to be given.
@@ -83,26 +47,6 @@ impl Engine {
     /// What a run can give.
     pub fn outputs(&self) -> &[Port] {
         &self.outputs
-    }
-
-    /// The memory that it computes from, which is valid for as long as it lives.
-    pub fn regions(&self) -> Vec<Region> {
-        self.census.found.iter().map(|found| found.region.clone()).collect()
-    }
-
-    /// The names of the kernels and matrices, in the order in which an input meets them.
-    pub fn layers(&self) -> Vec<String> {
-        let layers = self.census.found.iter().filter(|found| found.is_layer);
-        layers.map(|found| found.region.name().into()).collect()
-    }
-
-    /// Each weight that [`Self::regions`] lacks, with the reason, and its bytes if they are known.
-    pub fn out_of_reach(&self) -> &BTreeMap<String, (String, Option<usize>)> {
-        &self.census.out_of_reach
-    }
-
-    pub(super) fn has_let_go(&self) -> bool {
-        self.allocator.has_let_go()
     }
 
     /// Computes the named outputs, or all if none is named.
@@ -118,29 +62,31 @@ impl Engine {
                 "input `{missing}` is missing; the model takes {all}"
             )));
         }
+        let runtime = self.session.runtime;
         let input_names = c_strings(inputs.iter().map(|&(name, _)| name))?;
         let output_names = c_strings(wanted.iter().map(|port| &*port.name))?;
-        let lent = inputs.iter().map(|(_, tensor)| tensor.lend(&self.allocator));
+        let lent = inputs.iter().map(|(_, tensor)| tensor.lend(runtime));
         let lent = lent.collect::<Result<Vec<_>>>()?;
         let given: Vec<_> = lent.iter().map(|value| value.raw.cast_const()).collect();
         let mut made = vec![null_mut(); wanted.len()];
-        // `ort`'s own method needs the session to itself, for the sake of other providers. The CPU
-        // provider takes runs from many threads at once, as in the engine's Python package.
         // SAFETY: each list has the length that is passed with it, and outlives the call.
         let ran = unsafe {
-            check((ort::api().Run)(
-                self.session.ptr().cast_mut(),
-                null(),
-                pointers(&input_names).as_ptr(),
-                given.as_ptr(),
-                given.len(),
-                pointers(&output_names).as_ptr(),
-                made.len(),
-                made.as_mut_ptr(),
-            ))
+            call!(
+                runtime,
+                Run(
+                    self.session.raw,
+                    null(),
+                    pointers(&input_names).as_ptr(),
+                    given.as_ptr(),
+                    given.len(),
+                    pointers(&output_names).as_ptr(),
+                    made.len(),
+                    made.as_mut_ptr(),
+                )
+            )
         };
         // SAFETY: the engine gave these values away, or left them null.
-        let own = |raw| unsafe { Value::new(raw, &self.allocator) };
+        let own = |raw| unsafe { Value::new(raw, runtime) };
         let made: Vec<_> = made.into_iter().map(own).collect();
         ran?;
         let mut tensors = Vec::new();
@@ -158,6 +104,12 @@ impl Engine {
     }
 }
 
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.memory.close();
+    }
+}
+
 fn names(ports: &[Port]) -> String {
     printable(&ports.iter().map(|port| &*port.name).collect::<Vec<_>>().join(", "))
 }
@@ -169,13 +121,4 @@ fn c_strings<'a>(names: impl Iterator<Item = &'a str>) -> Result<Vec<CString>> {
 
 fn pointers(strings: &[CString]) -> Vec<*const c_char> {
     strings.iter().map(|string| string.as_ptr()).collect()
-}
-
-/// Loading leaves several copies of the weights behind as free memory, which glibc would keep.
-fn release_free_memory() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: it takes no pointer, and touches no memory that is in use.
-    unsafe {
-        libc::malloc_trim(0)
-    };
 }

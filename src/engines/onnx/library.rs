@@ -1,7 +1,6 @@
 //! Finds and loads ONNX Runtime's shared library, once for the process.
 
 use std::env::{self, consts};
-use std::ffi::CStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::{Mutex, PoisonError};
@@ -10,18 +9,19 @@ use libloading::Library;
 use ort::environment::Environment;
 use ort::sys::OrtApiBase;
 
-use super::failed;
+use super::load::Runtime;
+use super::load::api::minor_version;
 use crate::error::{Error, Result};
 use crate::support::text::printable;
 
 const NO_TELEMETRY: &str = "ORT_DISABLE_TELEMETRY";
 
 /// Loads the library, unless that has been done. `chosen` is the library or a folder that holds it.
-pub(super) fn load(chosen: Option<&Path>) -> Result<()> {
-    static LOADED: Mutex<bool> = Mutex::new(false);
+pub(super) fn load(chosen: Option<&Path>) -> Result<Runtime> {
+    static LOADED: Mutex<Option<Runtime>> = Mutex::new(None);
     let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
-    if *loaded {
-        return Ok(());
+    if let Some(runtime) = *loaded {
+        return Ok(runtime);
     }
     let path = find(chosen)?;
     if env::var_os(NO_TELEMETRY).is_none_or(|value| value.is_empty()) {
@@ -32,14 +32,15 @@ pub(super) fn load(chosen: Option<&Path>) -> Result<()> {
         unsafe { env::set_var(NO_TELEMETRY, "1") };
     }
     // `ort` gets one try: after a failure it takes the library for loaded, and crashes.
-    let _opened = open(&path).map_err(|why| unusable(&why))?;
+    let (library, base) = open(&path).map_err(|why| unusable(&why))?;
     let environment = ort::init_from(&path).map_err(|error| unusable(&error.to_string()))?;
     // This does nothing if the program has set up `ort` for itself.
     environment.with_name("bitmend").with_telemetry(false).commit();
     // `ort` would release it at exit, when older engines have destroyed it already, and crash.
-    std::mem::forget(Environment::current().map_err(failed)?);
-    *loaded = true;
-    Ok(())
+    std::mem::forget(Environment::current().map_err(|error| unusable(&error.to_string()))?);
+    std::mem::forget(library);
+    // SAFETY: the library is never unloaded.
+    Ok(*loaded.insert(unsafe { Runtime::new(base.cast()) }?))
 }
 
 fn find(chosen: Option<&Path>) -> Result<PathBuf> {
@@ -78,21 +79,17 @@ fn in_folder(folder: &Path) -> Result<PathBuf> {
 }
 
 /// Opens the library, if it is an ONNX Runtime that is recent enough.
-fn open(path: &Path) -> Result<Library, String> {
+fn open(path: &Path) -> Result<(Library, *const OrtApiBase), String> {
     type GetApiBase = unsafe extern "system" fn() -> *const OrtApiBase;
     // SAFETY: the user chose the library, and this function has had one signature since 1.0.
-    let (library, version) = unsafe {
+    unsafe {
         let library = Library::new(path).map_err(|error| {
             std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string)
         })?;
         let base = library.get::<GetApiBase>("OrtGetApiBase").ok().and_then(|get| get().as_ref());
         let base = base.ok_or_else(|| format!("{} is another library", path.display()))?;
-        let version = CStr::from_ptr((base.GetVersionString)()).to_string_lossy().into_owned();
-        (library, version)
-    };
-    match version.split('.').nth(1).and_then(|minor| minor.parse::<u32>().ok()) {
-        Some(minor) if minor >= ort::MINOR_VERSION => Ok(library),
-        _ => Err(format!("{} is version {version}, which is too old", path.display())),
+        minor_version(base).map_err(|why| format!("{}: {why}", path.display()))?;
+        Ok((library, base))
     }
 }
 

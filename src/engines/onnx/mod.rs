@@ -6,15 +6,11 @@
 //! The engine reports usage over the network unless `ORT_DISABLE_TELEMETRY` is set, so the first
 //! session sets it. A program whose C threads read the environment should be started with it set.
 
-mod allocator;
 mod engine;
-mod flatbuffer;
-mod ledger;
 mod library;
-mod optimised;
+#[doc(hidden)]
+pub mod load;
 mod options;
-mod original;
-mod sealed;
 mod session;
 mod tensor;
 
@@ -23,22 +19,3 @@ pub use self::engine::Engine;
 pub use self::options::{Optimization, Options};
 pub use self::session::Session;
 pub use self::tensor::{Axis, Element, Port, Tensor};
-use crate::error::{Error, Result};
-use crate::support::text::printable;
-
-/// The engine's error, on one line.
-fn failed<R>(error: ort::Error<R>) -> Error {
-    let message = printable(&error.message().split_whitespace().collect::<Vec<_>>().join(" "));
-    match error.code() {
-        ort::ErrorCode::InvalidArgument => Error::Invalid(message),
-        _ => Error::Model(message),
-    }
-}
-
-/// # Safety
-///
-/// The status has just been returned by the C API.
-unsafe fn check(status: ort::sys::OrtStatusPtr) -> Result<()> {
-    // SAFETY: passed on from the caller.
-    unsafe { ort::Error::result_from_status(status) }.map_err(failed)
-}

@@ -1,17 +1,14 @@
 //! The engine's own options.
-#![allow(clippy::result_large_err, reason = "`ort`'s errors hand the builder back")]
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use ort::AsPointer;
-use ort::logging::LogLevel;
-use ort::session::builder::{GraphOptimizationLevel, SessionBuilder};
+use ort::sys::{ExecutionMode, GraphOptimizationLevel};
 use serde::Deserialize;
 
-use super::{check, failed};
-use crate::error::{Error, Result};
-use crate::support::text::printable;
+use super::load::api::{c_string, call};
+use super::load::{Request, Runtime, SessionOptions};
+use crate::error::Result;
 
 /// ONNX Runtime's session options. The defaults are its own.
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -38,8 +35,10 @@ pub struct Options {
     pub log_severity: u8,
     /// Fixed sizes for dynamic axes, by name.
     pub dimensions: BTreeMap<String, i64>,
-    /// The engine's configuration entries. Those that decide where the weights lie are refused.
+    /// The engine's configuration entries.
     pub entries: BTreeMap<String, String>,
+    /// Whether a guard that has no backup heals from the model's file. It is on by default.
+    pub heal_from_file: bool,
 }
 
 /// ONNX Runtime's levels of graph optimisation.
@@ -69,96 +68,41 @@ impl Default for Options {
             log_severity: 2,
             dimensions: BTreeMap::new(),
             entries: BTreeMap::new(),
+            heal_from_file: true,
         }
     }
 }
-
-/// The starts of the entries that change how the model is stored, or whose memory holds its weights.
-const REFUSED: [&str; 10] = [
-    "ep.context",
-    "session.load_model_format",
-    "session.moe.offload",
-    "session.optimized_model_",
-    "session.prepack.enable_parallel",
-    "session.save_",
-    "session.use_device_allocator_for_initializers",
-    "session.use_env_allocators",
-    "session.use_external_initializer_file_buffers",
-    "session.use_ort_model_bytes",
-];
 
 impl Options {
-    pub(super) fn validate(&self) -> Result<()> {
-        match self.entries.keys().find(|key| REFUSED.iter().any(|start| key.starts_with(start))) {
-            Some(key) => Err(Error::Invalid(format!(
-                "the session option `{}` cannot be guarded, since the guard decides where the \
-                 weights lie; leave it out",
-                printable(key)
-            ))),
-            None => Ok(()),
-        }
-    }
-
-    /// For the session that optimises the model, and is never run.
-    pub(super) fn for_optimising(&self) -> Result<SessionBuilder> {
+    pub(super) fn request(&self, runtime: Runtime) -> Result<Request> {
         let level = match self.optimization {
-            Optimization::Disabled => GraphOptimizationLevel::Disable,
-            Optimization::Basic => GraphOptimizationLevel::Level1,
-            Optimization::Extended => GraphOptimizationLevel::Level2,
-            Optimization::Layout => GraphOptimizationLevel::Level3,
-            Optimization::All => GraphOptimizationLevel::All,
+            Optimization::Disabled => GraphOptimizationLevel::ORT_DISABLE_ALL,
+            Optimization::Basic => GraphOptimizationLevel::ORT_ENABLE_BASIC,
+            Optimization::Extended => GraphOptimizationLevel::ORT_ENABLE_EXTENDED,
+            Optimization::Layout => GraphOptimizationLevel::ORT_ENABLE_LAYOUT,
+            Optimization::All => GraphOptimizationLevel::ORT_ENABLE_ALL,
         };
-        let mut builder = self.with_entries(idle()?)?;
-        for (name, &size) in &self.dimensions {
-            builder = builder.with_dimension_override(name, size).map_err(failed)?;
+        let mut options = SessionOptions::new(runtime)?;
+        let raw = options.raw;
+        // SAFETY: the options are alive, and the engine copies each name.
+        unsafe {
+            call!(runtime, SetSessionGraphOptimizationLevel(raw, level))?;
+            call!(runtime, SetIntraOpNumThreads(raw, self.intra_threads.into()))?;
+            call!(runtime, SetInterOpNumThreads(raw, self.inter_threads.into()))?;
+            call!(runtime, SetSessionLogSeverityLevel(raw, self.log_severity.min(4).into()))?;
+            call!(runtime, SetDeterministicCompute(raw, self.deterministic))?;
+            if self.parallel {
+                call!(runtime, SetSessionExecutionMode(raw, ExecutionMode::ORT_PARALLEL))?;
+            }
+            if !self.memory_pattern {
+                call!(runtime, DisableMemPattern(raw))?;
+            }
+            for (name, &size) in &self.dimensions {
+                let name = c_string(&**name)?;
+                call!(runtime, AddFreeDimensionOverrideByName(raw, name.as_ptr(), size))?;
+            }
         }
-        builder
-            .with_optimization_level(level)
-            .and_then(|b| b.with_prepacking(false))
-            .map_err(failed)
+        self.entries.iter().try_for_each(|(key, value)| options.set(key, value))?;
+        Ok(Request { options, has_arena: self.arena, threads: self.intra_threads.into() })
     }
-
-    /// For the session that runs the optimised model.
-    pub(super) fn for_running(&self) -> Result<SessionBuilder> {
-        let levels = [LogLevel::Verbose, LogLevel::Info, LogLevel::Warning, LogLevel::Error];
-        let log_level = levels.get(usize::from(self.log_severity)).unwrap_or(&LogLevel::Fatal);
-        let builder = (on_cpu()?.with_optimization_level(GraphOptimizationLevel::Disable))
-            .and_then(|b| b.with_log_level(*log_level))
-            .and_then(|b| b.with_intra_threads(self.intra_threads.into()))
-            .and_then(|b| b.with_inter_threads(self.inter_threads.into()))
-            .and_then(|b| b.with_parallel_execution(self.parallel))
-            .and_then(|b| b.with_memory_pattern(self.memory_pattern))
-            .and_then(|b| b.with_deterministic_compute(self.deterministic))
-            .and_then(|b| b.with_env_allocators())
-            // It spares a copy of the model while it loads. The weights are still copied out.
-            .and_then(|b| b.with_config_entry("session.use_ort_model_bytes_directly", "1"))
-            // The engine's threads would otherwise spin after a run, on the cores that the next
-            // scan needs. Within a run they spin as ever.
-            .and_then(|b| b.with_config_entry("session.force_spinning_stop", "1"));
-        self.with_entries(builder.map_err(failed)?)
-    }
-
-    /// For the session that only lends its allocator.
-    pub(super) fn for_arena(&self) -> Result<SessionBuilder> {
-        let mut builder = idle()?;
-        if !self.arena {
-            // SAFETY: the pointer is the builder's own.
-            unsafe { check((ort::api().DisableCpuMemArena)(builder.ptr_mut()))? };
-        }
-        Ok(builder)
-    }
-
-    fn with_entries(&self, builder: SessionBuilder) -> Result<SessionBuilder> {
-        let add = |builder: SessionBuilder, (key, value)| builder.with_config_entry(key, value);
-        self.entries.iter().try_fold(builder, add).map_err(failed)
-    }
-}
-
-fn on_cpu() -> Result<SessionBuilder> {
-    SessionBuilder::new().map_err(failed)?.with_no_environment_execution_providers().map_err(failed)
-}
-
-/// A session that starts no threads, and logs nothing: its errors are returned.
-fn idle() -> Result<SessionBuilder> {
-    on_cpu()?.with_intra_threads(1).and_then(|b| b.with_log_level(LogLevel::Fatal)).map_err(failed)
 }

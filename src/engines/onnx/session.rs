@@ -2,15 +2,13 @@
 
 use std::fmt;
 use std::path::Path;
-use std::sync::Arc;
 
-use super::{Engine, Options, Port, Tensor, sealed};
-use crate::config::{Config, OnUpdate};
+use super::{Engine, Options, Port, Tensor};
+use crate::config::Config;
 use crate::error::Result;
-use crate::guard::{Adapter, Call, Hold, Protected, Trace, Weight, Weights};
-use crate::log::Line;
+use crate::guard::{Call, Protected, Trace};
 
-/// An ONNX Runtime session on the CPU, whose weights are scanned and repaired before each run.
+/// An ONNX Runtime session on the CPU, whose weights are scanned and repaired around each run.
 /// Any number of threads may run it at once.
 ///
 /// ```no_run
@@ -25,8 +23,8 @@ use crate::log::Line;
 /// # Ok::<(), bitmend::Error>(())
 /// ```
 pub struct Session {
-    guard: Arc<Protected>,
-    engine: Arc<Engine>,
+    guard: Protected,
+    engine: Engine,
 }
 
 impl Session {
@@ -38,24 +36,20 @@ impl Session {
     /// Loads the model, and seals the memory that the engine computes from.
     ///
     /// That memory is in no file, so [`Config::seal`] checks the model's files before they are
-    /// loaded, and a path in [`Config::backup`] is loaded as a model whenever it is needed. Nothing
+    /// loaded, and a path in [`Config::backup`] is loaded as a model whenever it is needed.
+    /// Without a backup, the model's own file is one: see [`Options::heal_from_file`]. Nothing
     /// updates a session's weights, so every change is a fault, whatever [`Config::on_update`] says.
     pub fn with_options(
         model: impl AsRef<Path>,
         options: &Options,
-        mut config: Config,
+        config: Config,
     ) -> Result<Self> {
         config.validate()?;
-        let (model, seal) = (model.as_ref(), config.seal.take());
-        let load = || sealed::load(model, seal.as_deref(), options);
-        let (engine, notes) = config.runtime.as_ref().map_or_else(load, |rt| rt.block_on(load))?;
-        let (config, engine) = (engine.adapt(config), Arc::new(engine));
-        let guard = Protected::new(Loaded(engine.clone()), config.on_update(OnUpdate::Repair))?;
-        notes.into_iter().for_each(|note| guard.log(Line::new("seal", note)));
-        Ok(Self { guard: Arc::new(guard), engine })
+        let engine = Engine::new(model.as_ref(), options, config.seal.as_deref())?;
+        Ok(Self { guard: engine.memory().guard(config, options.heal_from_file)?, engine })
     }
 
-    /// Scans and repairs the weights, then computes the named outputs, or all if none is named.
+    /// Computes the named outputs, or all if none is named. It runs again if a fault has struck.
     pub fn run(&self, inputs: &[(&str, Tensor)], outputs: &[&str]) -> Result<Vec<Tensor<'static>>> {
         self.guard.run_call(Call::new(Trace::None), || self.engine.run(inputs, outputs))
     }
@@ -80,41 +74,10 @@ impl Session {
     pub fn engine(&self) -> &Engine {
         &self.engine
     }
-
-    /// For bindings, which let go of their language's lock for the engine's part of a run.
-    #[doc(hidden)]
-    pub fn into_parts(self) -> (Arc<Protected>, Arc<Engine>) {
-        (self.guard, self.engine)
-    }
 }
 
 impl fmt::Debug for Session {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Session").field("guard", &self.guard).finish_non_exhaustive()
-    }
-}
-
-/// The engine as the protocol sees it, and the hold on its weights.
-#[derive(Clone)]
-struct Loaded(Arc<Engine>);
-
-// SAFETY: the engine's allocator unmaps no weight before it is dropped, and lends no reference.
-unsafe impl Adapter for Loaded {
-    fn weights(&self) -> Result<Weights> {
-        let tensors = self.0.regions().into_iter().map(Weight::new).collect();
-        let mut weights = Weights::new(tensors, self.clone());
-        weights.out_of_reach = self.0.census.out_of_reach.clone();
-        weights.refusal = self.0.has_let_go().then(|| {
-            "ONNX Runtime has given back the memory of a weight, so it computes from a copy that \
-             is not guarded; use another version of it"
-                .into()
-        });
-        Ok(weights)
-    }
-}
-
-impl Hold for Loaded {
-    fn is_current(&self) -> bool {
-        !self.0.has_let_go()
     }
 }

@@ -1,15 +1,13 @@
 //! A session's inputs and outputs.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::fmt;
-use std::ptr::null_mut;
-use std::sync::Arc;
+use std::ptr::{null, null_mut};
 
-use ort::sys::{ONNXTensorElementDataType as Type, OrtValue};
-use ort::value::{Outlet, ValueType};
+use ort::sys::{ONNXTensorElementDataType as Type, OrtTensorTypeAndShapeInfo, OrtValue};
 
-use super::allocator::Allocator;
-use super::check;
+use super::load::Runtime;
+use super::load::api::{RawSession, Side, call, make};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::support::text::printable;
@@ -57,22 +55,70 @@ pub enum Axis {
 }
 
 impl Port {
-    pub(super) fn of(outlet: &Outlet) -> Result<Self> {
-        if let ValueType::Tensor { ty, shape, dimension_symbols } = outlet.dtype()
-            && let Some(dtype) = dtype_of(Type::from(*ty) as i32)
-        {
-            let axis = |(&size, name): (&i64, &String)| {
-                usize::try_from(size).map_or_else(|_| Axis::Dynamic(name.clone()), Axis::Fixed)
-            };
-            let shape = shape.iter().zip(dimension_symbols.iter()).map(axis).collect();
-            return Ok(Self { name: outlet.name().into(), dtype, shape });
+    pub(super) fn list(session: &RawSession, side: Side) -> Result<Vec<Self>> {
+        let (runtime, api) = (session.runtime, session.runtime.api);
+        let get_type = match side {
+            Side::Inputs => api.SessionGetInputTypeInfo,
+            Side::Outputs => api.SessionGetOutputTypeInfo,
+        };
+        // SAFETY: the session has this port. `tensor` is a part of `info`, which is released once.
+        let port = |(number, name)| unsafe {
+            let (mut info, mut tensor) = (null_mut(), null());
+            runtime.check(get_type(session.raw, number, &mut info))?;
+            let port = call!(runtime, CastTypeInfoToTensorInfo(info, &mut tensor))
+                .and_then(|()| Self::new(runtime, name, tensor));
+            (api.ReleaseTypeInfo)(info);
+            port
+        };
+        session.names(side)?.into_iter().enumerate().map(port).collect()
+    }
+
+    /// # Safety
+    ///
+    /// `tensor` is alive, or null for a port that is no tensor.
+    unsafe fn new(
+        runtime: Runtime,
+        name: String,
+        tensor: *const OrtTensorTypeAndShapeInfo,
+    ) -> Result<Self> {
+        let mut kind = 0i32;
+        if !tensor.is_null() {
+            // SAFETY: the enum is a C `int`, of which `ort` lacks newer values.
+            unsafe { call!(runtime, GetTensorElementType(tensor, (&raw mut kind).cast()))? };
         }
-        Err(Error::Invalid(printable(&format!(
-            "`{}` is a {}, and a guarded session takes and gives only tensors of plain numbers; \
-             export the model without it",
-            outlet.name(),
-            outlet.dtype()
-        ))))
+        let dtype = dtype_of(kind).ok_or_else(|| {
+            Error::Invalid(format!(
+                "a `Session` takes and gives only tensors of plain numbers, and `{}` is none; \
+                 export the model without it",
+                printable(&name)
+            ))
+        })?;
+        // SAFETY: there is room for all axes, and each gets a string that lives with `tensor`.
+        let shape = unsafe {
+            let sizes = dimensions(runtime, tensor)?;
+            let mut names = vec![null(); sizes.len()];
+            call!(runtime, GetSymbolicDimensions(tensor, names.as_mut_ptr(), names.len()))?;
+            let dynamic = |name| Axis::Dynamic(CStr::from_ptr(name).to_string_lossy().into());
+            let axis = |(size, name)| usize::try_from(size).map_or(dynamic(name), Axis::Fixed);
+            sizes.into_iter().zip(names).map(axis).collect()
+        };
+        Ok(Self { name, dtype, shape })
+    }
+}
+
+/// # Safety
+///
+/// `tensor` is alive.
+unsafe fn dimensions(
+    runtime: Runtime,
+    tensor: *const OrtTensorTypeAndShapeInfo,
+) -> Result<Vec<i64>> {
+    let mut axes = 0;
+    // SAFETY: there is room for all axes.
+    unsafe {
+        call!(runtime, GetDimensionsCount(tensor, &mut axes))?;
+        let mut sizes = vec![0; axes];
+        call!(runtime, GetDimensions(tensor, sizes.as_mut_ptr(), axes)).map(|()| sizes)
     }
 }
 
@@ -156,33 +202,26 @@ impl<'a> Tensor<'a> {
         }
     }
 
-    /// The address of an output's memory, through which a binding may lend it for writing.
-    #[doc(hidden)]
-    pub fn output_address(&mut self) -> Option<*mut u8> {
-        match &mut self.data {
-            Data::Borrowed(_) => None,
-            Data::Copied(words) => Some(words.as_mut_ptr().cast()),
-            Data::Engine { start, .. } => Some(*start),
-        }
-    }
-
     /// The engine's view of it, which must be dropped first.
-    pub(super) fn lend(&self, allocator: &Arc<Allocator>) -> Result<Value> {
+    pub(super) fn lend(&self, runtime: Runtime) -> Result<Value> {
         let shape: Vec<i64> = self.shape.iter().map(|&size| size as i64).collect();
         let (_, kind) = TYPES.into_iter().find(|&(dtype, _)| dtype == self.dtype).expect("all are");
         let (bytes, mut value) = (self.bytes(), null_mut());
         // SAFETY: the lengths are those of the slices, and the engine never writes to an input.
         unsafe {
-            check((ort::api().CreateTensorWithDataAsOrtValue)(
-                allocator.info(),
-                bytes.as_ptr().cast_mut().cast(),
-                bytes.len(),
-                shape.as_ptr(),
-                shape.len(),
-                kind,
-                &mut value,
-            ))?;
-            Ok(Value::new(value, allocator))
+            call!(
+                runtime,
+                CreateTensorWithDataAsOrtValue(
+                    runtime.cpu,
+                    bytes.as_ptr().cast_mut().cast(),
+                    bytes.len(),
+                    shape.as_ptr(),
+                    shape.len(),
+                    kind,
+                    &mut value,
+                )
+            )?;
+            Ok(Value::new(value, runtime))
         }
     }
 
@@ -193,18 +232,14 @@ impl<'a> Tensor<'a> {
         inputs: &[(&str, Tensor)],
         earlier: &[Tensor],
     ) -> Result<Tensor<'static>> {
-        let (api, mut info, mut axes) = (ort::api(), null_mut(), 0);
-        let mut start: *mut c_void = null_mut();
-        // SAFETY: the value is alive, `shape` has room for all axes, and `info` is freed once.
-        let shape = unsafe {
-            check((api.GetTensorMutableData)(value.raw, &mut start))?;
-            check((api.GetTensorTypeAndShape)(value.raw, &mut info))?;
-            let shape = check((api.GetDimensionsCount)(info, &mut axes)).and_then(|()| {
-                let mut shape = vec![0; axes];
-                check((api.GetDimensions)(info, shape.as_mut_ptr(), axes)).map(|()| shape)
-            });
-            (api.ReleaseTensorTypeAndShapeInfo)(info);
-            shape?
+        let runtime = value.runtime;
+        // SAFETY: the value is alive, and `info` is freed once.
+        let (start, shape): (*mut c_void, _) = unsafe {
+            let start = make!(runtime, GetTensorMutableData(value.raw))?;
+            let info = make!(runtime, GetTensorTypeAndShape(value.raw))?;
+            let shape = dimensions(runtime, info);
+            (runtime.api.ReleaseTensorTypeAndShapeInfo)(info);
+            (start, shape?)
         };
         let shape: Vec<_> = shape.into_iter().map(|size| size as usize).collect();
         if shape.contains(&0) {
@@ -230,24 +265,24 @@ impl fmt::Debug for Tensor<'_> {
     }
 }
 
-/// A value of the engine's, with the allocator through which it is freed.
+/// A value of the engine's.
 pub(super) struct Value {
     pub raw: *mut OrtValue,
-    _allocator: Arc<Allocator>,
+    runtime: Runtime,
 }
 
 impl Value {
     /// # Safety
     ///
     /// `raw` is null, or a value that nothing else releases.
-    pub unsafe fn new(raw: *mut OrtValue, allocator: &Arc<Allocator>) -> Self {
-        Self { raw, _allocator: allocator.clone() }
+    pub unsafe fn new(raw: *mut OrtValue, runtime: Runtime) -> Self {
+        Self { raw, runtime }
     }
 }
 
 impl Drop for Value {
     fn drop(&mut self) {
         // SAFETY: promised to `new`.
-        unsafe { (ort::api().ReleaseValue)(self.raw) }
+        unsafe { (self.runtime.api.ReleaseValue)(self.raw) }
     }
 }
