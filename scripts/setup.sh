@@ -53,11 +53,25 @@ need_test_packages() {
         gguf:gguf onnx:onnx onnxruntime:onnxruntime peft:peft accelerate:accelerate \
         torchao:torchao optimum.quanto:optimum-quanto bitsandbytes:bitsandbytes \
         prometheus_client:prometheus-client pytorchfi:pytorchfi==0.6.0 "ray:ray==$RAY_VERSION" \
-        open_clip:open_clip_torch diffusers:diffusers ultralytics:ultralytics gevent:gevent trio:trio
+        open_clip:open_clip_torch diffusers:diffusers ultralytics:ultralytics gevent:gevent trio:trio \
+        silero_vad:silero-vad==6.3
     "$PYTHON" -c 'import importlib.metadata, sys
 sys.exit(importlib.metadata.version("ray") != sys.argv[1])' "$RAY_VERSION" && return
     say "Installing ray==$RAY_VERSION from PyPI into .deps/venv, in the place of another version"
     "$PYTHON" -m pip install --quiet "ray==$RAY_VERSION" >&2 || fail "cannot install Ray $RAY_VERSION"
+}
+
+# need_packages_apart NAME REQUIREMENT... installs into .deps/NAME just these, and none that they
+# depend on. It is for those that want other versions than .deps/venv has: put it on PYTHONPATH.
+need_packages_apart() {
+    need_venv
+    local folder=$ROOT/.deps/$1
+    [ "$(cat "$folder/.requirements" 2>/dev/null)" != "${*:2}" ] || return 0
+    say "Installing ${*:2} from PyPI into .deps/$1"
+    rm -rf "$folder"
+    "$PYTHON" -m pip install --quiet --no-compile --no-deps --target "$folder" "${@:2}" >&2 ||
+        fail "cannot install ${*:2}"
+    echo "${*:2}" >"$folder/.requirements"
 }
 
 # Prints the folder of a Python package, if it is installed, without importing it.
