@@ -1,8 +1,9 @@
 """The real models that the ONNX benchmark and proof use, made once into a folder.
 
-python benches/onnx_models.py FOLDER
+python benches/onnx_models.py FOLDER [NAME...]
 """
 
+import importlib.util
 import os
 import shutil
 import sys
@@ -14,11 +15,19 @@ from numpy.typing import NDArray
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 NAMES = ("resnet50", "resnet50-int8", "minilm")
+SMALL = ("chain-2mb", "silero-vad")
+LARGE = ("chain-1gb", "chain-1gb-apart")
+"""The second has its weights as external data."""
 
 
 def inputs(name: str, batch: int, seed: int = 0) -> dict[str, NDArray[np.generic]]:
-    """Random images, or random sentences of 128 tokens."""
+    """Random images, random sentences of 128 tokens, or noise."""
     random = np.random.default_rng(seed)
+    if name == "silero-vad":
+        sound, state = random.standard_normal((batch, 576), np.float32), np.zeros((2, batch, 128))
+        return {"input": sound, "state": state.astype(np.float32), "sr": np.array(16000)}
+    if name.startswith("chain"):
+        return {"x0": random.standard_normal((batch, 90 if name in SMALL else 2048), np.float32)}
     if name != "minilm":
         return {"images": random.standard_normal((batch, 3, 224, 224), dtype=np.float32)}
     tokens = random.integers(1000, 30000, (batch, 128))
@@ -32,7 +41,8 @@ def model(name: str, folder: Path) -> Path:
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_suffix(".unfinished.onnx")
-        {"resnet50": _export, "resnet50-int8": _quantize, "minilm": _download}[name](unfinished)
+        makers = {"resnet50": _export, "resnet50-int8": _quantize, "minilm": _download}
+        (makers | {"silero-vad": _silero}).get(name, _chain)(unfinished)
         unfinished.rename(path)
     return path
 
@@ -79,6 +89,30 @@ def _download(path: Path) -> None:
     shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
 
 
+def _silero(path: Path) -> None:
+    package = Path(importlib.util.find_spec("silero_vad").origin).parent
+    shutil.copyfile(package / "data/silero_vad.onnx", path)
+
+
+def _chain(path: Path) -> None:
+    """64 square matrices."""
+    import onnx
+    from onnx import helper
+
+    name, random = path.name.split(".")[0], np.random.default_rng(0)
+    side = inputs(name, 1)["x0"].shape[1]
+    nodes = [helper.make_node("MatMul", [f"x{n}", f"w{n}"], [f"x{n + 1}"]) for n in range(64)]
+    kind = onnx.TensorProto.FLOAT, ["batch", side]
+    ports = [[helper.make_tensor_value_info(port, *kind)] for port in ("x0", "x64")]
+    opsets = [helper.make_opsetid("", 17)]
+    proto = helper.make_model(helper.make_graph(nodes, name, *ports), opset_imports=opsets)
+    proto.ir_version = 8
+    for n in range(64):
+        values = random.standard_normal((side, side), np.float32) * side**-0.5
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(values, f"w{n}"))
+    onnx.save(proto, path, save_as_external_data=name.endswith("apart"), location=f"{name}.data")
+
+
 if __name__ == "__main__":
-    for name in NAMES:
+    for name in sys.argv[2:] or NAMES:
         print(model(name, Path(sys.argv[1])))

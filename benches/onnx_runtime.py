@@ -1,9 +1,11 @@
 """A guarded ONNX Runtime session beside a plain one: time, memory and start-up.
 
-scripts/bench-python onnx
+scripts/bench-python onnx [--part time small start]
 """
 
 import argparse
+import importlib
+import itertools
 import json
 import math
 import os
@@ -12,6 +14,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,19 +27,14 @@ FOLDER = Path(__file__).parents[1] / "target/onnx"
 PAUSE_S = 0.1
 
 
-def load(kind: str, name: str) -> Any:
+def load(kind: str, name: str, threads: int = 0) -> Any:
     """A session with default options. `spinning` is a guarded one whose threads never rest."""
-    path = onnx_models.model(name, FOLDER)
-    if kind == "plain":
-        import onnxruntime
-
-        return onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    import bitmend.onnx as ort
-
+    ort = importlib.import_module("onnxruntime" if kind == "plain" else "bitmend.onnx")
     options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
     if kind == "spinning":
         options.add_session_config_entry("session.force_spinning_stop", "0")
-    return ort.InferenceSession(path, options)
+    return ort.InferenceSession(onnx_models.model(name, FOLDER), options)
 
 
 def milliseconds(work: Callable[..., object], *args: object) -> float:
@@ -78,53 +76,122 @@ def times(name: str, batch: int, rounds: int) -> None:
     row(name, batch, *(f"{x:.2f}" for x in [*medians, read, *ratios]), interval(added))
 
 
-def footprint(kind: str, name: str, batch: int) -> dict[str, float]:
-    """In a process of its own: the seconds to import and load, and the megabytes after ten runs."""
+def processor_time(name: str, rounds: int) -> None:
+    """Runs follow each other without pause, on one thread, as Silero VAD's own package has it."""
+    plain, guarded = (load(kind, name, threads=1) for kind in ("plain", "guarded"))
+    feed = onnx_models.inputs(name, 1)
+
+    def microseconds(work: Callable[..., object], *args: object) -> float:
+        work(*args)
+        start = time.process_time()
+        for _ in range(100):
+            work(*args)
+        return (time.process_time() - start) * 1e4
+
+    works = [(plain.run, None, feed), (guarded.run, None, feed), (guarded.guard._core.bare_read,)]
+    samples = [[microseconds(*work) for work in works] for _ in range(rounds)]
+    medians = (f"{statistics.median(column):.0f}" for column in zip(*samples, strict=True))
+    added = interval([(ours - theirs) / read for theirs, ours, read in samples])
+    row(name, len(guarded.guard.coverage.tensors), *medians, added)
+
+
+def resident(process: object, key: str) -> float:
+    lines = Path(f"/proc/{process}/status").read_text().splitlines()
+    return int(dict(line.split(":", 1) for line in lines)[key].split()[0]) * 1024 / 1e6
+
+
+def footprint(kind: str, name: str) -> dict[str, float]:
+    """In a process of its own: the seconds to make a session, and the megabytes after ten runs."""
+    importlib.import_module("onnxruntime" if kind == "plain" else "bitmend.onnx")
     start = time.perf_counter()
     session = load(kind, name)
     seconds = time.perf_counter() - start
     for _ in range(10):
-        session.run(None, onnx_models.inputs(name, batch))
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    steady, peak = (int(status[key].split()[0]) * 1024 / 1e6 for key in ("VmRSS", "VmHWM"))
-    return {"steady": steady, "peak": peak, "start": seconds}
+        session.run(None, onnx_models.inputs(name, 1))
+    return {
+        "start": seconds,
+        "peak": resident("self", "VmHWM"),
+        "steady": resident("self", "VmRSS"),
+    }
 
 
-def memory(name: str, batch: int) -> None:
-    command = [sys.executable, __file__, "--model", name, "--batch", str(batch), "--footprint"]
-    plain, ours = (json.loads(subprocess.check_output([*command, k])) for k in ("plain", "guarded"))
-    sizes = [f"{side[key]:.0f}" for key in ("steady", "peak") for side in (plain, ours)]
-    ratio = f"{ours['steady'] / plain['steady']:.2f}"
-    row(name, batch, *sizes[:2], ratio, *sizes[2:], f"{plain['start']:.2f}", f"{ours['start']:.2f}")
+def watched_footprint(kind: str, name: str) -> dict[str, float]:
+    """The same, with the files that a process keeps in memory, which its own peak leaves out."""
+    command = [sys.executable, __file__, "--footprint", kind, name]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
+        peak = 0.0
+        while child.poll() is None:
+            with suppress(OSError, KeyError):
+                files = Path(f"/proc/{child.pid}/fd").iterdir()
+                held = [file.stat() for file in files if os.readlink(file).startswith("/memfd:")]
+                blocks = sum({file.st_ino: file.st_blocks for file in held}.values())
+                peak = max(peak, resident(child.pid, "VmRSS") + blocks * 512 / 1e6)
+            time.sleep(0.005)
+        figures = json.load(child.stdout)
+    return figures | {"peak": max(peak, figures["peak"])}
+
+
+def start_up(name: str) -> None:
+    pairs = [[watched_footprint(kind, name) for kind in ("plain", "guarded")] for _ in range(5)]
+    cells = []
+    for key, digits in [("start", 2), ("peak", 0), ("steady", 0)]:
+        plain, ours = (statistics.median(pair[side][key] for pair in pairs) for side in (0, 1))
+        cells += [f"{plain:.{digits}f}", f"{ours:.{digits}f}", f"{ours / plain:.2f}"]
+    row(name, *cells)
 
 
 def row(name: str, *cells: object) -> None:
-    print(f"{name:14}" + "".join(f" {cell:>9}" for cell in cells), flush=True)
+    print(f"{name:15}" + "".join(f" {cell:>9}" for cell in cells), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", nargs="+", choices=onnx_models.NAMES, default=onnx_models.NAMES)
+    parts = {
+        "time": onnx_models.NAMES,
+        "small": onnx_models.SMALL,
+        "start": onnx_models.NAMES + onnx_models.LARGE,
+    }
+    parser.add_argument("--part", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--model", nargs="+", choices=parts["start"] + parts["small"])
     parser.add_argument("--batch", nargs="+", type=int, default=[1, 8])
     parser.add_argument("--rounds", type=int, default=41)
-    parser.add_argument("--footprint", help=argparse.SUPPRESS)
+    parser.add_argument("--footprint", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.footprint:
-        print(json.dumps(footprint(args.footprint, args.model[0], args.batch[0])))
+        print(json.dumps(footprint(*args.footprint)))
         return
-    # Exporting a model imports torch, which a deployment would not have.
-    subprocess.run([sys.executable, onnx_models.__file__, FOLDER], check=True, stdout=sys.stderr)
-    cases = [(name, batch) for name in args.model for batch in args.batch]
-
-    print("Medians in ms; then in bare reads: the scan, the scan beside spinning threads, and all")
-    print("that a guarded run adds to a plain one (target: at most 1.25), with its 95% interval")
-    row("", "batch", "plain", "guarded", "spinning", "read", "scan", "spinning", "added")
-    for case in cases:
-        times(*case, args.rounds)
-    print("\nThe process's resident MB (target: at most 1.10 times), its peak, and start-up in s")
-    row("", "batch", "plain", "guarded", "ratio", "peak", "guarded", "start", "guarded")
-    for case in cases:
-        memory(*case)
+    for part in args.part:
+        names = [name for name in parts[part] if name in (args.model or parts[part])]
+        if not names:
+            continue
+        # Exporting a model imports torch, which a deployment would not have.
+        command = [sys.executable, onnx_models.__file__, FOLDER, *names]
+        subprocess.run(command, check=True, stdout=sys.stderr)
+        if part == "time":
+            print("Medians in ms; then in bare reads: the scan, the scan beside spinning threads,")
+            print("and all that a guarded run adds (target: at most 1.25), with its 95% interval")
+            row("", "batch", "plain", "guarded", "spinning", "read", "scan", "spinning", "added")
+            for name, batch in itertools.product(names, args.batch):
+                times(name, batch, args.rounds)
+        elif part == "small":
+            print("Processor time in µs, and what a guarded run adds in reads (target: at most 3)")
+            row("", "blocks", "plain", "guarded", "read", "added")
+            for name in names:
+                processor_time(name, args.rounds)
+        else:
+            print("Seconds to make a session (target: at most 3 times a plain one's), the")
+            print("process's peak in MB (at most 2 times), and its MB after ten runs (1.10 times)")
+            row(
+                "",
+                *(
+                    cell
+                    for key in ("start", "peak", "steady")
+                    for cell in (key, "guarded", "ratio")
+                ),
+            )
+            for name in names:
+                start_up(name)
+        print()
 
 
 if __name__ == "__main__":
