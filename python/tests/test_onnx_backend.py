@@ -12,6 +12,10 @@ from onnx_support import onnx, options_with, plain
 loader = pytest.importorskip("onnx.backend.test.loader")
 DATA = Path(loader.DATA_DIR)
 RANDOM = ("bernoulli", "training_dropout", "random", "multinomial")
+"""The models whose outputs differ from one plain session to the next."""
+if ort.__version__.startswith("1.23."):
+    # Its plain sessions give NaN or garbage for these.
+    RANDOM += ("attention_3d_gqa",)
 
 
 def array(value):
