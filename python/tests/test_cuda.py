@@ -212,14 +212,14 @@ def test_inject(net, x):
     assert torch.equal(net(x), expected) and guard.stats.repaired == len(injection.changes)
 
 
-@real_gpu("autocast for CUDA")
 def test_no_cast_of_a_damaged_weight_outlives_the_repair(net, x):
     bitmend.protect(net)
-    with torch.autocast("cuda", torch.float16):
-        expected = net(x)
+    # The driver's double computes on the host.
+    with torch.autocast("cuda" if torch.cuda.is_available() else "cpu", torch.bfloat16):
+        expected, sound = net(x), torch.conv2d(x, net.conv.weight)
         torch.clear_autocast_cache()
         flip(net.conv.weight)
-        net.conv(x)
+        assert not torch.equal(torch.conv2d(x, net.conv.weight), sound)
         assert torch.equal(net(x), expected)
 
 

@@ -90,6 +90,7 @@ def test_a_session_on_another_provider_runs_and_says_so_once(path, clean, other_
         assert same(session.run(None, FEED), clean) and session.guard.scan().clean
     assert ["runs on AzureExecutionProvider" in str(w.message) for w in warned] == [True]
     assert session.get_providers() == other_provider and session.guard.coverage.share == 0
+    assert session.guard.health.state == "degraded"
     with pytest.raises(ValueError, match="runs on Azure"):
         bitmend.inject(session, "flips=1")
     with pytest.raises(ValueError, match="min_coverage"):

@@ -83,10 +83,8 @@ pub(super) fn shape(change: &TensorChange) -> Shape {
     };
     // In 16 bits, a small update moves many values by one step.
     let is_step = |a: u64, b: u64| matches!(dtype, DType::F16 | DType::BF16) && a ^ b <= 2;
-    if written == 0
-        && !listed.is_empty()
-        && listed.iter().all(|&(a, b)| is_flip(a, b) && !is_step(a, b))
-    {
+    let is_single = |&(a, b): &(u64, u64)| is_flip(a, b) && !is_step(a, b);
+    if written == 0 && !listed.is_empty() && listed.iter().all(is_single) || is_spray(change) {
         return Shape::Flips;
     }
     let wild = changed.iter().filter(|s| !is_in_scale(change, s.found)).count();
@@ -122,6 +120,17 @@ pub(super) fn shape(change: &TensorChange) -> Shape {
         return Shape::Rewritten;
     }
     if is_fill { Shape::Fill } else { Shape::Other }
+}
+
+/// True for flips so dense that some share an element. A write changes more bits of each element,
+/// or the same few bits of all.
+fn is_spray(change: &TensorChange) -> bool {
+    let changes = || change.sample.iter().map(|s| s.sealed ^ s.found).filter(|&bits| bits != 0);
+    let (changed, flips) = (changes().count() as u32, changes().map(u64::count_ones).sum::<u32>());
+    let places = changes().fold(0, |all, bits| all | bits).count_ones();
+    changed >= 8
+        && 2 * flips <= 3 * changed
+        && 2 * places > flips.min(8 * change.dtype.size() as u32)
 }
 
 fn is_one_value(change: &TensorChange) -> bool {
@@ -211,6 +220,7 @@ mod tests {
         let lines: Edit = |i, w| w ^ (1 + i as u32 % 7);
         let (zeros, wipe): (Edit, Edit) = (|_, _| 0, |i, w| if i < 12 { 0 } else { w });
         let wide_wipe: Edit = |i, w| if (2..30).contains(&i) { 0 } else { w };
+        let spray: Edit = |i, w| w ^ 1 << (i % 23) ^ u32::from(i % 4 == 0) << 31;
         let (large, small) = (|edit| tensor("L", 1 << 20, edit), |edit| tensor("s", 2048, edit));
         let table = [
             (vec![large(new)], "L"),
@@ -227,9 +237,9 @@ mod tests {
             (vec![large(lane), small(new)], ""),
             (vec![TensorChange { dirty_share: 0.5, ..large(new) }], ""),
         ];
+        let faults = [cut, flip, spray, noise, lane, lines, zeros, wipe, wide_wipe];
         let faults =
-            [cut, flip, noise, lane, lines, zeros, wipe, wide_wipe].map(|e| [large(e), small(e)]);
-        let faults = faults.into_iter().flatten().map(|change| (vec![change], ""));
+            faults.into_iter().flat_map(|e| [large(e), small(e)]).map(|change| (vec![change], ""));
         for (row, (changes, wanted)) in table.into_iter().chain(faults).enumerate() {
             assert_eq!(unrecorded_update(&changes).concat(), wanted, "row {row}");
         }

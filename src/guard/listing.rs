@@ -119,6 +119,11 @@ fn guarded<'a>(weights: &'a Weights, config: &'a Config) -> impl Iterator<Item =
 }
 
 impl Listing {
+    /// True if the model has weights, and all are out of reach.
+    pub fn reaches_nothing(&self) -> bool {
+        self.records.is_empty() && !self.out_of_reach.is_empty()
+    }
+
     pub fn new(weights: Weights, config: &Config) -> Self {
         let tensors: Vec<_> = guarded(&weights, config).collect();
         let mut devices: SmallVec<[_; 2]> = SmallVec::new();

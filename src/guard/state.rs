@@ -161,6 +161,9 @@ impl State {
         let (state, reason) = match (failure.or_else(|| self.last_error.clone()), &self.weakness) {
             (Some(reason), _) => (Condition::Failed, Some(reason)),
             (None, Some(reason)) => (Condition::Degraded, Some(reason.to_string())),
+            (None, None) if self.listing.reaches_nothing() => {
+                (Condition::Degraded, Some("no weight is guarded; see coverage.skipped".into()))
+            }
             (None, None) => (Condition::Ok, None),
         };
         Health { state, reason, last_scan: self.last_scan }
