@@ -69,7 +69,7 @@ class InferenceSession(_Plain):  # type: ignore[misc,valid-type]
     def guard(self) -> BaseGuard:
         """The guard, as `bitmend.protect` returns one. Once it is detached, runs are unguarded.
 
-        `set_providers` makes the session anew, with a new guard.
+        `set_providers` makes the session anew, with a new guard, and detaches the old one.
         """
         guard: BaseGuard = self._bitmend_guard
         return guard

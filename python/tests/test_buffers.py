@@ -215,3 +215,18 @@ def test_inject_takes_the_mapping():
     assert np.array_equal(arrays["w"], kept)
     bitmend.inject(arrays, "at=w[7],bits=30")
     assert guard.scan().repaired == 1 and np.array_equal(arrays["w"], kept)
+
+
+@pytest.mark.filterwarnings("ignore:coroutine")
+def test_run_refuses_work_that_is_left_for_later():
+    async def later():
+        pass
+
+    async def stream():
+        yield
+
+    guard, steps = bitmend.protect_buffers({"w": np.ones(8, np.float32)}), (n for n in range(2))
+    for call in (later, stream, lambda: steps):
+        with pytest.raises(TypeError, match="would be unguarded"):
+            guard.run(call)
+    assert guard.run(lambda: next(steps)) == 0

@@ -139,3 +139,18 @@ def test_quantized_weights_load(quantize):
         after_load(model, lambda: flip(model[0].weight.qdata, 5, 0))
     model.load_state_dict(other.state_dict())
     assert torch.equal(model(x), other(x)) and guard.scan().clean
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_load_that_misses_a_resized_tensor_does_not_lift_its_refusal(assign):
+    model, x = nn.Embedding(20, 8).eval(), torch.arange(4)
+    guard, state = bitmend.protect(model), cloned_state(model)
+    model.weight.data = torch.zeros(22, 8)
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        model.load_state_dict(state, assign=assign)
+    with pytest.raises(bitmend.WeightsChanged):
+        model(x)
+    assert guard.health.state == "failed"
+    larger = torch.randn(22, 8)
+    model.load_state_dict({"weight": larger.clone()}, assign=assign)
+    assert torch.equal(model(x), larger[:4]) and guard.health.state == "ok"

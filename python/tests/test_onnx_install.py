@@ -96,8 +96,9 @@ def test_a_session_on_another_provider_runs_and_says_so_once(path, clean, other_
     with pytest.raises(ValueError, match="min_coverage"):
         ort.InferenceSession(path, providers=other_provider, min_coverage=0.01)
     assert "Falling back" not in capsys.readouterr().out
+    replaced = session.guard
     session.set_providers(["CPUExecutionProvider"])
-    assert repairs(session, FEED, clean)
+    assert repairs(session, FEED, clean) and "detached" in replaced.health.reason
 
 
 @pytest.mark.filterwarnings("ignore:.*runs on Azure")

@@ -17,6 +17,13 @@ from support import Struck, differences, flip, script, snapshot, strike
 X = torch.linspace(1, 2, 8)
 
 
+class Slotted:
+    __slots__ = ("count", "log")
+
+    def __init__(self):
+        self.count, self.log = 0, []
+
+
 class Model(nn.Module):
     """Does `effect(self, *arguments)` in each forward."""
 
@@ -26,7 +33,7 @@ class Model(nn.Module):
         self.count, self.cache, self.log = 0, {"last": None}, []
         self.helper, self.seen = SimpleNamespace(inner=SimpleNamespace(count=0)), set()
         self.window, self.array = collections.deque([0], maxlen=1), np.zeros(4)
-        self.loose = torch.zeros(4)
+        self.loose, self.slotted = torch.zeros(4), Slotted()
         self.register_buffer("total", torch.zeros(4))
         self.register_buffer("excluded", torch.zeros(4000))
         self.register_buffer("excluded_later", None)
@@ -76,6 +83,8 @@ def backward(model):
 
 
 STATE = {
+    "slot": lambda m: setattr(m.slotted, "count", m.slotted.count + 1),
+    "in a slot": lambda m: m.slotted.log.append(1),
     "attribute": lambda m: setattr(m, "count", m.count + 1),
     "new_attribute": lambda m: setattr(m, f"made{len(vars(m))}", 1),
     "of_a_child": lambda m: setattr(m.second, "in_features", m.second.in_features + 1),

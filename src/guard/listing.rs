@@ -26,8 +26,8 @@ pub(super) struct Listing {
 }
 
 /// Hashed, since the seal has the names and the regions already.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Record {
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Record {
     name: u64,
     place: u64,
     identity: u32,
@@ -102,6 +102,8 @@ pub(super) struct Change {
     pub own_writes: OwnWrites,
     /// How many writes in place the engine has counted since the last listing.
     pub writes: u32,
+    /// What the engine has recorded of it now, if that is how the change is known.
+    pub record: Option<Record>,
 }
 
 impl Change {
@@ -200,8 +202,8 @@ impl Listing {
             let (name, own_writes) = (weight.region.name.clone(), weight.own_writes);
             let is_in_place = old.is_some_and(|old| old.place == new.place);
             let writes = old.map_or(0, |old| new.version.wrapping_sub(old.version));
-            let has_moved = !is_in_place;
-            changes.push(Change { name, kind, is_in_place, has_moved, own_writes, writes });
+            let (has_moved, record) = (!is_in_place, Some(new));
+            changes.push(Change { name, kind, is_in_place, has_moved, own_writes, writes, record });
         }
         if !old.is_empty() {
             let gone = sealed().into_iter().filter(|name| old.contains_key(&hash(name.as_str())));
@@ -215,6 +217,7 @@ impl Listing {
                     has_moved: true,
                     own_writes,
                     writes: 0,
+                    record: None,
                 }),
             );
         }

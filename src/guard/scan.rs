@@ -228,6 +228,7 @@ impl Attached {
                 let (kind, own_writes) = (ChangeKind::Unrecorded, OwnWrites::Never);
                 let change = |name: &String| Change {
                     writes: 0,
+                    record: None,
                     name: name.clone(),
                     kind,
                     is_in_place: true,

@@ -197,20 +197,26 @@ impl Attached {
         let marked = state.declared.marked.take();
         drop((state, marked));
         let now = self.list().inspect_err(|error| self.let_go(error))?;
-        let kinds: HashMap<_, _> = now.changes.iter().map(|c| (c.name.as_str(), c.kind)).collect();
+        let changes: HashMap<_, _> = now.changes.iter().map(|c| (c.name.as_str(), c)).collect();
         let unversioned: HashSet<_> = now.unversioned.iter().map(String::as_str).collect();
 
         let mut state = self.state.lock();
         let Declared { may_write_any, accepts_all, .. } = state.declared;
         let loads = state.declared.loads.clone();
         // A load that has failed may not have come to a refused tensor.
-        let is_reached = |name: &str| kinds.contains_key(name) || unversioned.contains(name);
-        state.unsealed.retain(|change| !is_reached(&change.name) && !change.kind.is_structural());
+        let is_reached = |name: &str, refused| {
+            unversioned.contains(name) || changes.get(name).is_some_and(|c| c.record != refused)
+        };
+        state.writes.foreign.take_if(|change| is_reached(&change.tensor, None));
+        state.unsealed.retain(|change| !is_reached(&change.name, change.record));
+        // The seal cannot keep the old values of one that has left its place.
+        let missed = state.unsealed.iter().find(|c| !c.is_in_place && loads.contains(&c.name));
+        state.writes.foreign = missed.map(Change::error).or(state.writes.foreign.take());
+        state.unsealed.retain(|change| change.is_in_place);
         let refused: HashSet<_> = names(&state.unsealed).into_iter().collect();
-        state.writes.foreign.take_if(|change| is_reached(&change.tensor));
         state.writes.unconfirmed.clear();
         drop(state);
-        let claim = |name: &str| match kinds.get(name) {
+        let claim = |name: &str| match changes.get(name).map(|change| &change.kind) {
             _ if refused.contains(name) => Claim::Untouched,
             _ if loads.contains(name) => Claim::Written,
             Some(kind) if !kind.may_hide_flips() && *kind != ChangeKind::Renamed => Claim::Written,

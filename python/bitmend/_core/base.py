@@ -1,7 +1,7 @@
 """What all guards have, whatever their engine. Every decision is the core's."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -42,7 +42,13 @@ class BaseGuard:
         word that `call` is safe to repeat, it calls that again instead.
         """
         self._require_weights()
-        return self._run(call, "none" if self._settings.recheck else "possible")
+        answer = self._run(call, "none" if self._settings.recheck else "possible")
+        if isinstance(answer, (Awaitable, Generator, AsyncGenerator)):
+            raise TypeError(
+                f"the call has returned a {type(answer).__name__}, whose work would be unguarded; "
+                "give run() each step, as in guard.run(lambda: next(steps)), or a call that waits"
+            )
+        return answer
 
     def poll(self) -> Report:
         """Collects what scans in a replayed CUDA graph found. Call it before using the output.

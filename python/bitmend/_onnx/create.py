@@ -114,6 +114,9 @@ def create(session: Any, guard: GuardOptions, *arguments: Any) -> None:
     except BaseException:
         _fail(session, before)
         raise
+    # Whoever has kept it must not take its health for this session's.
+    if replaced := before.get("_bitmend_guard"):
+        replaced.detach()
 
 
 def _reset(session: Any, attributes: Mapping[str, Any]) -> None:

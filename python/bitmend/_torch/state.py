@@ -102,10 +102,21 @@ class StateSnapshot:
         elif isinstance(value, torch.ScriptObject):
             if "Packed" in value._type().qualified_name():
                 return []
-        elif not isinstance(value, Iterator) and hasattr(value, "__dict__"):
-            return [vars(value)] if isinstance(vars(value), dict) else []
+        elif not isinstance(value, Iterator) and (fields := self._visit_fields(value)) is not None:
+            return fields
         self.doubt = f"the model holds a {kind.__name__}, which it may have changed"
         return []
+
+    def _visit_fields(self, value: Any) -> list[Any] | None:
+        """What an object holds in its dictionary and its slots, or None if it may hold more."""
+        has_slots = ["__slots__" in vars(base) for base in type(value).__mro__[:-1]]
+        fields = getattr(value, "__dict__", None)
+        if fields is None and not all(has_slots):
+            return None
+        if not any(has_slots):
+            return [fields] if isinstance(fields, dict) else []
+        self._watch_items(lambda: gc.get_referents(value))
+        return gc.get_referents(value)
 
     def _visit_closure(self, function: types.FunctionType) -> list[Any]:
         """A callback may hand output on, and a function may call modules from anywhere."""
