@@ -128,9 +128,10 @@ fn is_spray(change: &TensorChange) -> bool {
     let changes = || change.sample.iter().map(|s| s.sealed ^ s.found).filter(|&bits| bits != 0);
     let (changed, flips) = (changes().count() as u32, changes().map(u64::count_ones).sum::<u32>());
     let places = changes().fold(0, |all, bits| all | bits).count_ones();
-    changed >= 8
-        && 2 * flips <= 3 * changed
-        && 2 * places > flips.min(8 * change.dtype.size() as u32)
+    let width = 8 * change.dtype.size() as u32;
+    // A small step changes two bits on average, and in a narrow type it can reach most places.
+    let most_flips = if width < 32 { 3 * changed / 2 } else { 5 * changed / 2 };
+    changed >= 8 && flips <= most_flips && 2 * places > flips.min(width)
 }
 
 fn is_one_value(change: &TensorChange) -> bool {
