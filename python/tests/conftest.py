@@ -91,6 +91,22 @@ def x():
 
 
 @pytest.fixture
+def path(tmp_path):
+    """A small ONNX model. Only the tests that use it need ONNX's packages."""
+    from onnx_support import classifier, save
+
+    return save(classifier(), tmp_path / "model.onnx")
+
+
+@pytest.fixture
+def clean(path):
+    """What a plain session of that model answers."""
+    from onnx_support import FEED, plain
+
+    return plain(path).run(None, FEED)
+
+
+@pytest.fixture
 def local_ray(monkeypatch, tmp_path_factory):
     """A real Ray that keeps to this machine."""
     ray = pytest.importorskip("ray")

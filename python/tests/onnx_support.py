@@ -21,6 +21,10 @@ def noise(*shape, seed=0, scale=1.0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32) * scale
 
 
+FEED = {"x": noise(2, 3, 8, 8)}
+"""An input for `classifier`."""
+
+
 def graph(nodes, inputs, outputs, initializers):
     """`inputs` and `outputs` give each name's type and shape."""
     ports = [

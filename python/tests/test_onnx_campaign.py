@@ -5,19 +5,7 @@ import pytest
 
 import bitmend
 import bitmend.onnx as ort
-from onnx_support import classifier, noise, options_with, plain, same, save
-
-FEED = {"x": noise(2, 3, 8, 8)}
-
-
-@pytest.fixture
-def path(tmp_path):
-    return save(classifier(), tmp_path / "model.onnx")
-
-
-@pytest.fixture
-def clean(path):
-    return plain(path).run(None, FEED)
+from onnx_support import FEED, classifier, noise, options_with, plain, same
 
 
 @pytest.fixture

@@ -11,27 +11,15 @@ import bitmend
 import bitmend.onnx as ort
 from bitmend import _native
 from bitmend._onnx import create
-from onnx_support import FLOAT, classifier, model, node, noise, plain, repairs, same, save
+from onnx_support import FEED, FLOAT, model, node, plain, repairs, same
 from support import python
-
-FEED = {"x": noise(2, 3, 8, 8)}
-
-
-@pytest.fixture
-def path(tmp_path):
-    return save(classifier(), tmp_path / "model.onnx")
-
-
-@pytest.fixture
-def clean(path):
-    return plain(path).run(None, FEED)
 
 
 def test_it_reaches_classes_that_were_imported_or_derived_before(path):
     program = """
         import sys
         from onnxruntime import InferenceSession
-        from onnx_support import noise, repairs
+        from onnx_support import FEED, noise, repairs
         import bitmend.onnx
 
         class Derived(InferenceSession):
@@ -170,7 +158,7 @@ LIBRARIES = {
     """,
     "onnxruntime_extensions": """
         import onnxruntime, onnxruntime_extensions
-        from onnx_support import FLOAT, model, node, noise, onnx
+        from onnx_support import FEED, FLOAT, model, node, noise, onnx
 
         def load():
             nodes = [

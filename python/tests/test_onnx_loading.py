@@ -9,6 +9,7 @@ import pytest
 
 import bitmend.onnx as ort
 from onnx_support import (
+    FEED,
     FLOAT,
     INT64,
     classifier,
@@ -24,18 +25,6 @@ from onnx_support import (
 from support import python
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="it holds only on Linux")
-
-FEED = {"x": noise(2, 3, 8, 8)}
-
-
-@pytest.fixture
-def path(tmp_path):
-    return save(classifier(), tmp_path / "model.onnx")
-
-
-@pytest.fixture
-def clean(path):
-    return plain(path).run(None, FEED)
 
 
 def test_models_come_as_bytes_with_external_data_or_in_the_engines_format(path, clean, tmp_path):

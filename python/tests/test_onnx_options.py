@@ -9,20 +9,8 @@ import pytest
 import bitmend
 import bitmend.onnx as ort
 from bitmend import _native
-from onnx_support import classifier, memory, noise, options_with, plain, same, save, unguarded
+from onnx_support import FEED, classifier, memory, noise, options_with, plain, same, save, unguarded
 from support import python
-
-FEED = {"x": noise(2, 3, 8, 8)}
-
-
-@pytest.fixture
-def path(tmp_path):
-    return save(classifier(), tmp_path / "model.onnx")
-
-
-@pytest.fixture
-def clean(path):
-    return plain(path).run(None, FEED)
 
 
 def ruin(session, clean):
